@@ -4,6 +4,7 @@ VENV ?= .venv
 TORCH ?= torch
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 JOBS ?= auto
+SHARDS ?= 8
 
 ifeq ($(VENV),)
 RUN := $(PYTHON)
@@ -31,9 +32,11 @@ check-install: $(READY)
 	$(RUN) tests/check_install.py
 
 # Without torch's caching allocator every tensor has an allocation of its own, so that any overrun is seen.
+# Each shard has a sanitizer of its own: one that follows pytest-xdist's workers takes minutes to start them.
 sanitize: $(READY)
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --target-processes all --error-exitcode 1 \
-		$(RUN) -m pytest -q -n $(JOBS) --maxprocesses 12 -m gpu -k "ragged and not reference"
+	seq $(SHARDS) | PYTORCH_NO_CUDA_MEMORY_CACHING=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 xargs -P 0 -I {} \
+		compute-sanitizer --target-processes application-only --error-exitcode 1 \
+		$(RUN) -m pytest -q -m gpu -k "ragged and not reference" --shard {}/$(SHARDS)
 
 benchmarks: $(READY)
 	$(RUN) -m gemm_backends bench

@@ -19,13 +19,20 @@ CAN_EMULATE = not HAS_GPU and interpreter.install()
 GPU_BACKENDS = ("cublaslt", "widen", "triton", None)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--shard", default="1/1", help="I/N runs the I-th of N equal parts of the selected tests.")
+
+
 def pytest_configure(config):
     os.environ.pop("GEMM_BACKENDS_LIMITS", None)
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
 
 
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    index, count = map(int, config.getoption("shard").split("/"))
+    items[:] = items[(index - 1) * len(items) // count : index * len(items) // count]
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
