@@ -2,6 +2,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch
+# Where pip finds that torch, if not on its usual index: a ROCm build, say.
+TORCH_INDEX ?=
+EXTRAS ?= dev
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 JOBS ?= auto
 SHARDS ?= 8
@@ -13,7 +16,7 @@ RUN := $(VENV)/bin/python
 READY := $(VENV)/.installed
 endif
 
-.PHONY: run test lint check-install sanitize benchmarks
+.PHONY: run test test-native selftest lint lint-workflows check-install sanitize benchmarks
 
 run: $(READY)
 	$(RUN) -m gemm_backends info
@@ -21,12 +24,22 @@ run: $(READY)
 	$(RUN) examples/model_layers.py $(MODEL)
 
 test: $(READY)
-	$(RUN) -m pytest -q -n $(JOBS) --maxprocesses 12 --dist loadgroup
+	$(RUN) -m pytest -q -n $(JOBS) --maxprocesses 12 --dist loadgroup $(TEST_OPTIONS)
+
+# The gtest suite alone, with its output. `test` runs it too, if GoogleTest is installed.
+test-native: $(READY)
+	$(RUN) -m pytest -q -s --require-tools tests/test_native.py $(TEST_OPTIONS)
+
+selftest: $(READY)
+	$(RUN) -m gemm_backends selftest
 
 lint: $(READY)
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
+
+lint-workflows:
+	PATH="$$PATH:.tools/bin" actionlint
 
 check-install: $(READY)
 	$(RUN) tests/check_install.py
@@ -40,15 +53,16 @@ sanitize: $(READY)
 
 benchmarks: $(READY)
 	$(RUN) -m gemm_backends bench
+	$(RUN) -m gemm_backends bench --backend triton --suite prefill
 	$(RUN) benchmarks/host_time.py
 	$(RUN) benchmarks/error_against_k.py
 	$(RUN) benchmarks/cast.py
 
 # GPU builds of torch bring their own Triton. With a CPU build, the tests need one to emulate a GPU.
-$(VENV)/.installed: pyproject.toml CMakeLists.txt $(wildcard native/*)
+$(VENV)/.installed: pyproject.toml CMakeLists.txt $(wildcard native/*.*)
 	$(PYTHON) -m venv $(VENV)
-	$(RUN) -m pip install --quiet "$(TORCH)"
-	$(RUN) -m pip install --quiet --editable ".[dev]"
+	$(RUN) -m pip install --quiet "$(TORCH)" $(if $(TORCH_INDEX),--index-url "$(TORCH_INDEX)")
+	$(RUN) -m pip install --quiet --editable ".[$(EXTRAS)]"
 	$(RUN) -c "import triton" 2>/dev/null || $(RUN) -m pip install --quiet "triton==3.6.*" \
 		|| echo "No Triton for this platform: the emulated GPU tests will be skipped."
 	touch $@

@@ -12,6 +12,7 @@ from gemm_backends._ops.linear import linear
 from gemm_backends._ops.matmul import matmul
 from gemm_backends._ops.prepare import prepare
 from gemm_backends._ops.quantize import quantize
+from gemm_backends._ops.scales import pad_scales, unpad_scales
 from gemm_backends._ops.warmup import warmup
 from gemm_backends._plan import Plan
 from gemm_backends._registry import available_backends, register_backend
@@ -30,8 +31,10 @@ __all__ = [
     "explain_matmul",
     "linear",
     "matmul",
+    "pad_scales",
     "prepare",
     "quantize",
     "register_backend",
+    "unpad_scales",
     "warmup",
 ]

@@ -59,6 +59,12 @@ def paired_block(weight: Block) -> Block:
     return weight if weight == SCALINGS["tensorwise"] else (1, weight[1])
 
 
+def partner_blocks(weight: Block, scale_dtype: torch.dtype) -> list[Block]:
+    """The paired block, and for a weight in coarser E8M0 blocks MXFP8's, which opens the way to its kernels."""
+    paired, mx = paired_block(weight), SCALINGS["mxfp8"]
+    return [paired, mx] if scale_dtype == E8M0 and weight[1] > mx[1] and weight[1] % mx[1] == 0 else [paired]
+
+
 def ceil_div(value: int, divisor: int) -> int:
     return (value + divisor - 1) // divisor
 
@@ -116,3 +122,24 @@ def per_element(values: Tensor, block: Block, shape: Sequence[int]) -> Tensor:
         if size != WHOLE:
             values = regrid(values, axis, size, 1, shape[axis])
     return values
+
+
+def padded_to(values: Tensor, shape: Sequence[int], fill: float) -> Tensor:
+    """`values` with its last two axes filled up to `shape`'s. `torch.nn.functional.pad` refuses empty ones in 2.8."""
+    if values.shape[-2:] == tuple(shape[-2:]):
+        return values
+    padded = values.new_full((*values.shape[:-2], *shape[-2:]), fill)
+    padded[..., : values.shape[-2], : values.shape[-1]] = values
+    return padded
+
+
+def block_max(magnitudes: Tensor, block: Block) -> Tensor:
+    """The largest of each block, for values that are not negative."""
+    *leading, rows, columns = magnitudes.shape
+    down, across = grid_shape((rows, columns), block)
+    height, width = (
+        max(1, extent if size == WHOLE else min(size, extent))
+        for size, extent in zip(block, (rows, columns), strict=True)
+    )
+    padded = padded_to(magnitudes, (down * height, across * width), 0)
+    return padded.reshape(*leading, down, height, across, width).amax((-3, -1))

@@ -1,6 +1,7 @@
 """Bounded caches of planned calls."""
 
 import threading
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 _V = TypeVar("_V")
@@ -8,6 +9,12 @@ _V = TypeVar("_V")
 MAX_ENTRIES = 4096  # per cache; an entry holds descriptors and no device memory
 
 _caches: list["Cache[Any]"] = []
+
+
+@dataclass(frozen=True)
+class Bound(Generic[_V]):
+    run: _V
+    lasting: bool  # False for a makeshift during a capture, which later calls must not inherit
 
 
 class Cache(Generic[_V]):
@@ -24,6 +31,9 @@ class Cache(Generic[_V]):
                 del self.entries[next(iter(self.entries))]
             self.entries[key] = value
         return value
+
+    def keep(self, key: Any, bound: Bound[_V]) -> _V:
+        return self.put(key, bound.run) if bound.lasting else bound.run
 
     def clear(self) -> None:
         with self._lock:

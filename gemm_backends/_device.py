@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from gemm_backends import _vendor
+from gemm_backends._errors import NotWhileCapturing
 from gemm_backends._limits.loader import current_limits
 from gemm_backends._limits.schema import Architecture, Card, Limits, Version
 
@@ -30,6 +31,7 @@ class Device:
     has_triton: bool
     libraries: Mapping[str, Version | str]  # each one's version, or why it cannot be loaded
     limits: Limits
+    provisional: str | None = None  # why this holds only until the capture in progress ends
 
     @property
     def is_gpu(self) -> bool:
@@ -52,6 +54,11 @@ class Device:
         arithmetic = (bf16_flops / rates.bf16_tflops + fp8_flops / rates.fp8_tflops) / 1e12 / speed.compute
         return speed.latency_us / 1e6 + max(arithmetic, moved_bytes / rates.bandwidth_gb_s / 1e9 / speed.bandwidth)
 
+    def portable_seconds(self, route: str, bf16_flops: float, fp8_flops: float, moved_bytes: float) -> float:
+        """The same for our Triton products, which are tuned only where they have been measured."""
+        share = 1 if self.limits.sources[self.facts.source].measured else self.limits.speed.untuned_share
+        return self.route_seconds("triton", route, bf16_flops / share, fp8_flops / share, moved_bytes)
+
     def pass_seconds(self, moved_bytes: float) -> float:
         """The predicted time of one elementwise kernel."""
         speed = self.limits.speed
@@ -63,7 +70,10 @@ def describe(device: DeviceLike) -> Device:
     limits = current_limits()
     if isinstance(device, str) and _ARCHITECTURE_NAME.fullmatch(device):
         return describe_architecture(device, limits)
-    return _describe_real(resolve(device), limits)
+    try:
+        return _describe_real(resolve(device), limits)
+    except NotWhileCapturing as error:
+        return _describe_real(resolve(device), limits, str(error))
 
 
 def resolve(device: DeviceLike) -> torch.device:
@@ -102,23 +112,32 @@ def describe_architecture(architecture: str, limits: Limits) -> Device:
     )
 
 
-@functools.lru_cache(maxsize=64)
-def _describe_real(device: torch.device, limits: Limits) -> Device:
+def identify(device: torch.device) -> tuple[str, str, int]:
+    """A real device's name, architecture and number of multiprocessors."""
     if device.type == "cpu":
-        return Device("cpu", "cpu", None, 1, False, {}, limits)
+        return "cpu", "cpu", 1
     properties = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         architecture = properties.gcnArchName.partition(":")[0]
     else:
         architecture = f"sm_{properties.major}{properties.minor}"
+    return properties.name, architecture, properties.multi_processor_count
+
+
+@functools.lru_cache(maxsize=64)
+def _describe_real(device: torch.device, limits: Limits, not_now: str | None = None) -> Device:
+    """`not_now` stands for every library's version."""
+    name, architecture, multiprocessors = identify(device)
+    listed = [library for library, known in limits.libraries.items() if architecture in known.targets]
     return Device(
-        name=properties.name,
+        name=name,
         architecture=architecture,
-        card_name=match_card(properties.name, architecture, limits),
-        multiprocessors=properties.multi_processor_count,
-        has_triton=importlib.util.find_spec("triton") is not None,
-        libraries={name: _version(name) for name, known in limits.libraries.items() if architecture in known.targets},
+        card_name=match_card(name, architecture, limits),
+        multiprocessors=multiprocessors,
+        has_triton=architecture != "cpu" and importlib.util.find_spec("triton") is not None,
+        libraries={library: not_now or _version(library, device, limits) for library in listed},
         limits=limits,
+        provisional=not_now,
     )
 
 
@@ -136,10 +155,11 @@ def _first_card(architecture: str, limits: Limits) -> str | None:
     return next((name for name, card in limits.cards.items() if card.architecture == architecture), None)
 
 
-def _version(library: str) -> Version | str:
+def _version(library: str, device: torch.device, limits: Limits) -> Version | str:
     try:
-        number = _vendor.library(library).version
+        return Version(*_vendor.version(library, device, limits.libraries[library].spare_handles))
+    except NotWhileCapturing:
+        raise
     except (ImportError, RuntimeError) as error:
         warnings.warn(f"gemm_backends cannot use {library}, so slower routes will run: {error}", stacklevel=2)
         return str(error)
-    return Version(number // 10000, number // 100 % 100, number % 100)

@@ -1,9 +1,12 @@
 """The FP8 and E8M0 number formats, and exact conversions between them."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
+
+Family = Literal["ocp", "fnuz"]
 
 E8M0 = torch.float8_e8m0fnu
 SCALE_DTYPES = (torch.float32, E8M0)
@@ -35,6 +38,15 @@ class Encoding:
     def nan_code(self) -> int:
         return 0x80 if self.fnuz else 0x7F
 
+    @property
+    def family(self) -> Family:
+        return "fnuz" if self.fnuz else "ocp"
+
+    @property
+    def first_twinless(self) -> int:
+        """The least magnitude code that is finite in FNUZ and not in OCP."""
+        return 0x7F if self.mantissa_bits == 3 else 0x7C
+
 
 ENCODINGS = {
     torch.float8_e4m3fn: Encoding(3, fnuz=False),
@@ -43,6 +55,31 @@ ENCODINGS = {
     torch.float8_e5m2fnuz: Encoding(2, fnuz=True),
 }
 E4M3_OF_FAMILY = {"ocp": torch.float8_e4m3fn, "fnuz": torch.float8_e4m3fnuz}
+
+
+def in_family(dtype: torch.dtype, family: Family | None) -> torch.dtype:
+    """The encoding of `family` with `dtype`'s mantissa. Wide types stay as they are, and so does all with no family."""
+    if family is None or dtype not in ENCODINGS:
+        return dtype
+    wanted = Encoding(ENCODINGS[dtype].mantissa_bits, family == "fnuz")
+    return next(twin for twin, encoding in ENCODINGS.items() if encoding == wanted)
+
+
+def twin_gain(dtype: torch.dtype, twin: torch.dtype) -> float:
+    """What values must be multiplied by once their codes in `dtype` are read as `twin`."""
+    return 1.0 if twin == dtype else 2.0 if ENCODINGS[twin].fnuz else 0.5
+
+
+def twinless(data: Tensor) -> Tensor:
+    """Where `data` is not finite if it is OCP, and too large to have an OCP twin if it is FNUZ."""
+    return (as_bits(data) & 0x7F) >= ENCODINGS[data.dtype].first_twinless
+
+
+def twin_codes(data: Tensor, twin: torch.dtype) -> Tensor:
+    """`data`'s codes in the other family. -0 becomes 0, and whatever is NaN or `twinless` becomes NaN."""
+    bits, nan = as_bits(data), ENCODINGS[twin].nan_code
+    codes = bits.masked_fill(bits == 0x80, 0 if ENCODINGS[twin].fnuz else nan)
+    return codes.masked_fill_(twinless(data), nan).view(twin)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -11,3 +11,7 @@ class LimitsError(ValueError):
 
 class CheckpointError(ValueError):
     """A checkpoint is damaged or inconsistent."""
+
+
+class NotWhileCapturing(UnsupportedError):
+    """A route needs first-use work that a graph capture forbids. It can run once the capture is over."""

@@ -1,15 +1,18 @@
 """Applies a plan's steps around a backend's kernel. The same code serves every backend."""
 
+import dataclasses
 import functools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from gemm_backends._device import Device
-from gemm_backends._kernels import relay
+from gemm_backends._kernels import relay, tiles
+from gemm_backends._layouts import untiled
 from gemm_backends._plan import OperandSteps, Plan, Steps
 from gemm_backends._planner import EMPTY
-from gemm_backends._problem import Operand
+from gemm_backends._problem import Matrix, Operand, Problem
 from gemm_backends.backends import Backend, Kernel
 
 
@@ -25,8 +28,8 @@ def bind(plan: Plan, backend: Backend, description: Device, device: torch.device
         return kernel
 
     problem, adapted, steps = plan.problem, plan.adapted, plan.steps
-    adapt_a = functools.partial(adapt_operand, steps.a, adapted.a, description)
-    adapt_b = functools.partial(adapt_operand, steps.b, adapted.b, description)
+    adapt_a = functools.partial(_adapt_operand, steps.a, adapted.a, description)
+    adapt_b = functools.partial(_adapt_operand, steps.b, adapted.b, description)
 
     def run(
         a: Tensor, a_scale: Tensor | None, b: Tensor, b_scale: Tensor | None, bias: Tensor | None, out: Tensor
@@ -35,7 +38,10 @@ def bind(plan: Plan, backend: Backend, description: Device, device: torch.device
         if fused_bias is not None and steps.copy_bias:
             fused_bias = fused_bias.clone(memory_format=torch.contiguous_format)
         target = adapted.out.allocate(device) if steps.scratch else out
-        kernel(*adapt_a(a, a_scale), *adapt_b(b, b_scale), fused_bias, target)
+        flag = torch.zeros(1, dtype=torch.uint8, device=device) if steps.guard else None
+        kernel(*adapt_a(a, a_scale, flag), *adapt_b(b, b_scale, flag), fused_bias, target)
+        if flag is not None:
+            _redo_if(flag, problem, description, ((a, a_scale), (b, b_scale)), fused_bias, target)
         if steps.scratch:
             _finish(target[: problem.m, : problem.n], late_bias, problem.accumulate, out)
 
@@ -47,24 +53,50 @@ def runs_by_address(plan: Plan) -> bool:
     return plan.route.by_address and plan.steps == Steps(taller_out=plan.steps.taller_out)
 
 
-def adapt_operand(
-    steps: OperandSteps, wanted: Operand, description: Device, data: Tensor, scale: Tensor | None
+def _adapt_operand(
+    steps: OperandSteps, wanted: Operand, description: Device, data: Tensor, scale: Tensor | None, flag: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
+    data = _corner(data, wanted.data.shape)
     if steps.copy_data:
-        data = relay.copy_padded(_corner(data, wanted.data.shape), wanted.data.allocate(data.device), description)
-    else:
-        data = _corner(data, wanted.data.shape)
+        data = relay.copy_padded(data, wanted.data.allocate(data.device), description, flag)
     if scale is None or wanted.scale is None:
         return data, None
     if steps.scale_repeats is None:
-        return data, _corner(scale, wanted.scale.shape)
+        return data, scale if wanted.scale.tiling else _corner(scale, wanted.scale.shape)
     laid_out = wanted.scale.allocate(data.device)
-    return data, relay.lay_out_scales(_corner(scale, steps.scale_grid), laid_out, steps.scale_repeats, description)
+    return data, relay.lay_out_scales(scale, steps.scale_grid, laid_out, steps.scale_repeats, description)
 
 
 def _corner(matrix: Tensor, shape: tuple[int, int]) -> Tensor:
     rows, columns = matrix.shape
     return matrix if rows <= shape[0] and columns <= shape[1] else matrix[: shape[0], : shape[1]]
+
+
+def _redo_if(
+    flag: Tensor,
+    problem: Problem,
+    description: Device,
+    operands: Sequence[tuple[Tensor, Tensor | None]],
+    bias: Tensor | None,
+    out: Tensor,
+) -> None:
+    """Overwrites `out` with the product of the operands as they were given, if `flag` is set on the device."""
+    from gemm_backends._kernels import gemm
+
+    tensors, described = [], []
+    for (data, scale), rows, operand in zip(operands, (problem.m, problem.n), (problem.a, problem.b), strict=True):
+        assert scale is not None  # only FP8 operands reach a route that converts
+        tensors.append((_corner(data, (rows, problem.k)), untiled(scale)))
+        described.append(Operand(Matrix.of(tensors[-1][0]), Matrix.of(tensors[-1][1]), operand.block))
+    again = dataclasses.replace(
+        problem,
+        a=described[0],
+        b=described[1],
+        out=Matrix.of(out),
+        bias=None if bias is None else Matrix.of(bias[None]),
+        accumulate=False,
+    )
+    gemm.bind(again, tiles.gemm_tiles(again, description), description)(*tensors[0], *tensors[1], bias, out, flag)
 
 
 def _finish(sums: Tensor, bias: Tensor | None, accumulate: bool, out: Tensor) -> None:

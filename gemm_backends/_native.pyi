@@ -6,16 +6,19 @@ class Type(enum.Enum):
     bfloat16 = 2
     float8_e4m3fn = 3
     float8_e5m2 = 4
+    float8_e4m3fnuz = 5
+    float8_e5m2fnuz = 6
 
 class Library:
     def __init__(self, name: str, path: str, /) -> None: ...
+    def version(self, handle: Handle | None) -> list[int]: ...
     @property
-    def version(self) -> int: ...
+    def version_needs_handle(self) -> bool: ...
     @property
     def file(self) -> str: ...
 
 class Handle:
-    def __init__(self, library: Library, /) -> None: ...
+    def __init__(self, library: Library, exclusive: bool, /) -> None: ...
 
 class GemmSpec:
     m: int
@@ -30,10 +33,12 @@ class GemmSpec:
     bias_type: Type | None
     a_scale_mode: int | None
     b_scale_mode: int | None
+    gain: float
     accumulate: bool
     fast_accumulation: bool
     alignment_bytes: int
     max_workspace_bytes: int
+    algorithms_wanted: int
 
 class Algorithm:
     id: int

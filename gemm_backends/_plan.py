@@ -12,10 +12,10 @@ from gemm_backends._problem import Operand, Problem, Route
 class OperandSteps:
     """What is done to one operand before the kernel runs."""
 
-    copy_data: bool = False  # into the adapted operand's layout, padded with zeros
-    # If set, the scales are laid out anew, padded with ones, and each is repeated this often along the two axes.
+    copy_data: bool = False  # into the adapted operand's layout and encoding, padded with zeros
+    # If set, the scales are laid out anew, and each is repeated this often along the two axes.
     scale_repeats: Shape | None = None
-    scale_grid: Shape = (0, 0)  # the part of the given scales that is read
+    scale_grid: Shape = (0, 0)  # the part of the new scales that is not padding
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Steps:
     # The kernel writes to scratch memory, from which the output is finished with any bias and accumulation left over.
     scratch: bool = False
     taller_out: bool = False  # the output is allocated with the padded rows, then cut short in place
+    # FNUZ is converted to OCP. Should a code have no twin, the portable kernel redoes the product from the operands.
+    guard: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Plan:
     seconds: float
     rejected: Mapping[str, str]
     notes: tuple[str, ...] = ()  # what the operation itself does before the steps
+    remarks: tuple[str, ...] = ()  # on the backend's routes: whether this one is untried, and which have failed
 
     @property
     def padded_shape(self) -> tuple[int, int, int]:
@@ -59,13 +62,17 @@ class Plan:
             if step.copy_data:
                 grows = any(new > old for new, old in zip(after.data.shape, before.data.shape, strict=True))
                 action = "pad with zeros to" if grows else "copy to aligned rows along K,"
+                if after.data.dtype != before.data.dtype:
+                    action = f"convert to {dtype_name(after.data.dtype)}{' and pad with zeros to' if grows else ','}"
                 lines.append(f"{name}: {action} {_shape(after.data.shape)}")
             if step.scale_repeats and after.scale:
                 change = "" if _scaling(before) == _scaling(after) else f" as {_scaling(after)}"
-                order = "column" if after.scale.strides[1] > 1 else "row"
-                lines.append(f"{name}: copy the scales{change} to a {order}-major {_shape(after.scale.shape)} grid")
+                order = "tiled" if after.scale.tiling else "column-major" if after.scale.strides[1] > 1 else "row-major"
+                lines.append(f"{name}: copy the scales{change} to a {order} {_shape(after.scale.shape)} grid")
         if steps.copy_bias:
             lines.append("bias: copy to aligned memory")
+        if steps.guard:
+            lines.append("out: compute again with the portable kernel if a FNUZ code has no OCP twin")
         if steps.scratch:
             actions = ["add the bias"] * bool(given.bias and not adapted.bias)
             actions.append("add to the output" if given.accumulate else "copy to the output")
@@ -84,6 +91,7 @@ class Plan:
         if self.padded_shape != (problem.m, problem.n, problem.k):
             lines.append(f"  padded   {_shape(self.padded_shape)}")
         lines += [f"  step     {step}" for step in self.describe_steps()]
+        lines += [f"  note     {remark}" for remark in self.remarks]
         lines += [f"  not      {name}: {reason}" for name, reason in self.rejected.items()]
         return "\n".join(lines)
 

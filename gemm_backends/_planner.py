@@ -1,8 +1,10 @@
 """Chooses a route. A pure function of descriptions, so it plans for any GPU on any machine."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 
 from gemm_backends._device import Device
+from gemm_backends._encodings import in_family
 from gemm_backends._errors import UnsupportedError
 from gemm_backends._plan import Plan, Steps
 from gemm_backends._problem import Problem, Route
@@ -19,13 +21,15 @@ def make_plan(
     *,
     pinned: str | None = None,
     owns_out: bool = True,
-    failures: Mapping[tuple[str, str], str] | None = None,
+    failure: Callable[[str, Route], str | None] = lambda backend, route: None,
 ) -> Plan:
     """The plan with the least predicted time, among all backends or the `pinned` one's routes.
 
-    `failures` holds the (backend, route) pairs that proved unable to run this problem, with the reasons.
+    `failure(backend, route)` says why a route proved unable to run this problem, if it did. Such a route is passed
+    over, unless it is the pinned backend's best: that raises.
     """
     rejected: dict[str, str] = {}
+    failed: dict[str, str] = {}
     best: dict[str, tuple[float, Route, Problem, Steps]] = {}
     for name, backend in backends.items():
         if pinned not in (None, name):
@@ -36,8 +40,8 @@ def make_plan(
             rejected[name] = routes
             continue
         for route in routes:
-            if failures and (name, route.name) in failures:
-                rejected[name] = failures[name, route.name]
+            if not pinned and (reason := failure(name, route)):
+                failed.setdefault(name, reason)
                 continue
             try:
                 adapted, steps = (problem, Steps()) if route is EMPTY else adapt(problem, route, owns_out)
@@ -48,6 +52,10 @@ def make_plan(
             if name not in best or seconds < best[name][0]:
                 best[name] = (seconds, route, adapted, steps)
 
+    if pinned in best and (reason := failure(pinned, best[pinned][1])):
+        failed[pinned] = reason
+        best.clear()
+    rejected |= failed
     if not best:
         shape = f"M x N x K = {problem.m} x {problem.n} x {problem.k} on {device.name}"
         if pinned:
@@ -59,13 +67,27 @@ def make_plan(
         slower = _why_slower(other_seconds, seconds)
         rejected[name] = f"{rejected[name]}; its other routes are {slower}" if name in rejected else slower
     rejected = {name: rejected[name] for name in backends if name != winner}
-    return Plan(winner, route, device.name, problem, adapted, steps, seconds, rejected)
+    remarks = [failed[winner]] if winner in failed else []
+    if route.untried:
+        remarks.append(f"untried on {device.architecture} hardware, so it must pass a known-answer check at first use")
+    return Plan(winner, route, device.name, problem, adapted, steps, seconds, rejected, remarks=tuple(remarks))
 
 
 def fastest_route(problem: Problem, device: Device, backends: Mapping[str, Backend]) -> Route:
-    """The route with the least predicted time if its steps were free."""
+    """Of the routes that read `b`'s encoding, the one with the least predicted time if its steps were free."""
     offers = (_routes(backend, problem, device) for backend in backends.values())
-    return min((route for offer in offers if not isinstance(offer, str) for route in offer), key=lambda r: r.seconds)
+    routes = (route for offer in offers if not isinstance(offer, str) for route in offer)
+    dtype = problem.b.data.dtype
+    return min((route for route in routes if in_family(dtype, route.family) == dtype), key=lambda route: route.seconds)
+
+
+def every_plan(problem: Problem, device: Device, backends: Mapping[str, Backend]) -> Iterator[Plan]:
+    """A plan for each route that can run `problem`."""
+    for name, backend in backends.items():
+        routes = _routes(backend, problem, device)
+        for route in () if isinstance(routes, str) else routes:
+            with contextlib.suppress(UnsupportedError):
+                yield Plan(name, route, device.name, problem, *adapt(problem, route, True), route.seconds, {})
 
 
 def _routes(backend: Backend, problem: Problem, device: Device) -> list[Route] | str:

@@ -1,13 +1,13 @@
 """The plain data that planning works on: a problem, and a backend's route for it."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 
-from gemm_backends._blocks import Block, Shape, refines, round_up
-from gemm_backends._encodings import WIDE_DTYPES
-from gemm_backends._limits.schema import ScaleLayout
+from gemm_backends._blocks import SCALINGS, Block, Shape, default_scale_dtype, grid_shape, refines, round_up
+from gemm_backends._encodings import WIDE_DTYPES, Family
+from gemm_backends._layouts import ScaleLayout, Tiling
 from gemm_backends._stored import MAX_ALIGNMENT_BYTES
 
 Precision = Literal["exact", "high", "fast"]
@@ -21,11 +21,15 @@ class Matrix:
     shape: Shape
     strides: Shape
     alignment: int = MAX_ALIGNMENT_BYTES
+    tiling: Tiling | None = None  # of scales in a tiled layout, whose tensor has six axes; `strides` is then unused
 
     @staticmethod
     def of(tensor: torch.Tensor) -> "Matrix":
-        rows, columns = tensor.shape
         address = tensor.data_ptr() | MAX_ALIGNMENT_BYTES
+        if tensor.dim() > 2:
+            tiling = Tiling.of(tensor)
+            return Matrix(tensor.dtype, tiling.grid, (0, 0), address & -address, tiling)
+        rows, columns = tensor.shape
         # Torch leaves the stride of a one-element axis arbitrary.
         strides = (tensor.stride(0) if rows > 1 else columns, tensor.stride(1) if columns > 1 else 1)
         return Matrix(tensor.dtype, (rows, columns), strides, address & -address)
@@ -40,7 +44,8 @@ class Matrix:
         return self.shape[0] * self.shape[1] * self.dtype.itemsize
 
     def allocate(self, device: torch.device) -> torch.Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+        shape, strides = self.tiling or (self.shape, self.strides)
+        return torch.empty_strided(shape, strides, dtype=self.dtype, device=device)
 
 
 @dataclass(frozen=True)
@@ -54,10 +59,28 @@ class Operand:
     scale: Matrix | None
     block: Block
 
+    @staticmethod
+    def dense(shape: Shape, form: "Form") -> "Operand":
+        return Operand(
+            Matrix.dense(form.dtype, shape), Matrix.dense(form.scale_dtype, grid_shape(shape, form.block)), form.block
+        )
+
+
+class Form(NamedTuple):
+    """An FP8 operand, but for its shape."""
+
+    dtype: torch.dtype
+    block: Block
+    scale_dtype: torch.dtype
+
+    @staticmethod
+    def of(dtype: torch.dtype, scaling: str) -> "Form":
+        return Form(dtype, SCALINGS[scaling], default_scale_dtype(SCALINGS[scaling]))
+
 
 @dataclass(frozen=True)
 class Problem:
-    """`out[m, n] = a[m, k] @ b[n, k].T + bias[1, n]`, added to what `out` holds if `accumulate`."""
+    """`out[m, n] = gain * a[m, k] @ b[n, k].T + bias[1, n]`, added to what `out` holds if `accumulate`."""
 
     m: int
     n: int
@@ -68,6 +91,14 @@ class Problem:
     bias: Matrix | None
     accumulate: bool
     precision: Precision
+    gain: float = 1.0  # other than 1 only for a route that names a `family`
+
+    @staticmethod
+    def nominal(a: Form, b: Form) -> "Problem":
+        """A large product that needs no padding."""
+        size = 4096
+        operands = Operand.dense((size, size), a), Operand.dense((size, size), b)
+        return Problem(size, size, size, *operands, Matrix.dense(torch.bfloat16, (size, size)), None, False, "high")
 
 
 @dataclass(frozen=True)
@@ -85,6 +116,13 @@ class ScaleFormat:
             and self.dtype in (operand.scale.dtype, torch.float32)
             and refines(self.block, operand.block, shape)
         )
+
+    def matrix(self, shape: Shape) -> Matrix:
+        """New scales for data of `shape`."""
+        grid = grid_shape(shape, self.block)
+        tiling = self.layout.tiling(grid)
+        strides = (0, 0) if tiling else self.layout.strides(grid)
+        return Matrix(self.dtype, self.layout.shape(grid), strides, tiling=tiling)
 
 
 @dataclass(frozen=True)
@@ -108,3 +146,9 @@ class Route:
     accumulates: tuple[torch.dtype, ...] = ()  # the output types that it can add to, rounding once
     # The kernel reads only the addresses of its tensors, so it may be given any view that starts at the same place.
     by_address: bool = False
+    dense: bool = False  # the operands and the output have no gaps between their rows
+    # The encodings that it reads. The other family's codes are converted, and the problem's `gain` makes up for it.
+    family: Family | None = None
+    # Set if the kernel has never been seen to work on this architecture: a name for what must pass a known-answer
+    # check before its first use. The backend's routes with one name share one check.
+    untried: str | None = None

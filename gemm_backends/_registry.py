@@ -17,7 +17,8 @@ ENTRY_POINT_GROUP = "gemm_backends.backends"
 
 # Replaced, never changed, so that planning in other threads needs no lock. On a tie the earlier backend wins.
 _backends: Mapping[str, Backend] = {
-    backend.name: backend for backend in (LtBackend("cublaslt"), WidenBackend(), TritonBackend(), ReferenceBackend())
+    backend.name: backend
+    for backend in (LtBackend("cublaslt"), LtBackend("hipblaslt"), WidenBackend(), TritonBackend(), ReferenceBackend())
 }
 _entry_points_loaded = False
 _lock = threading.RLock()  # a plugin may call back into this module while it is imported

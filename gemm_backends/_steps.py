@@ -6,8 +6,9 @@ import torch
 
 from gemm_backends._blocks import WHOLE, Shape, block_name, effective_block, grid_shape, round_up
 from gemm_backends._device import Device
+from gemm_backends._encodings import in_family, twin_gain
 from gemm_backends._errors import UnsupportedError
-from gemm_backends._limits.schema import ScaleLayout
+from gemm_backends._layouts import ScaleLayout
 from gemm_backends._plan import OperandSteps, Steps
 from gemm_backends._problem import Matrix, Operand, Problem, Route, ScaleFormat
 
@@ -22,6 +23,8 @@ def adapt(problem: Problem, route: Route, owns_out: bool) -> tuple[Problem, Step
     m, n, k = map(round_up, (problem.m, problem.n, problem.k), route.multiples)
     a, a_steps = operand_steps(problem.a, (problem.m, problem.k), (m, k), route, route.a_scales)
     b, b_steps = operand_steps(problem.b, (problem.n, problem.k), (n, k), route, route.b_scales)
+    gains = [twin_gain(old.data.dtype, new.data.dtype) for old, new in ((problem.a, a), (problem.b, b))]
+    guard = min(gains) < 1
 
     out, bias, outputs = problem.out, problem.bias, dict(route.outputs)
 
@@ -33,8 +36,8 @@ def adapt(problem: Problem, route: Route, owns_out: bool) -> tuple[Problem, Step
         writes_type
         and n == problem.n
         and (m == problem.m or owns_out)
-        and (out.dtype in route.accumulates or not problem.accumulate)
-        and _lies_well(out, route.out_alignment, route.max_stride_bytes)
+        and (not problem.accumulate or (out.dtype in route.accumulates and not guard))
+        and _lies_well(out, n, route.out_alignment, route)
     )
     if direct:
         out = dataclasses.replace(out, shape=(m, n))
@@ -43,7 +46,7 @@ def adapt(problem: Problem, route: Route, owns_out: bool) -> tuple[Problem, Step
         dtype = out.dtype if writes_type and not problem.accumulate else torch.float32
         if dtype not in outputs:
             raise UnsupportedError(f"its {route.name} route has no float32 output to finish this result from")
-        out = Matrix.dense(dtype, (m, n), route.out_alignment)
+        out = Matrix.dense(dtype, (m, n), None if route.dense else route.out_alignment)
         bias = bias if takes_bias(dtype) else None
 
     alignment = route.out_alignment
@@ -51,8 +54,9 @@ def adapt(problem: Problem, route: Route, owns_out: bool) -> tuple[Problem, Step
     if bias and copy_bias:
         bias = Matrix.dense(bias.dtype, bias.shape)
 
-    adapted = Problem(m, n, k, a, b, out, bias, problem.accumulate and direct, problem.precision)
-    return adapted, Steps(a_steps, b_steps, copy_bias, scratch=not direct, taller_out=direct and m != problem.m)
+    gain = problem.gain * gains[0] * gains[1]
+    adapted = Problem(m, n, k, a, b, out, bias, problem.accumulate and direct, problem.precision, gain)
+    return adapted, Steps(a_steps, b_steps, copy_bias, not direct, direct and m != problem.m, guard)
 
 
 def steps_seconds(adapted: Problem, steps: Steps, device: Device) -> float:
@@ -66,12 +70,18 @@ def steps_seconds(adapted: Problem, steps: Steps, device: Device) -> float:
         passes.append(adapted.bias)
     if steps.scratch:
         passes.append(adapted.out)
-    return sum(device.pass_seconds(2 * matrix.bytes) for matrix in passes)
+    seconds = sum(device.pass_seconds(2 * matrix.bytes) for matrix in passes)
+    if steps.guard:  # other quantisers put a twinless code in every block, so the second product must be expected
+        flops, moved_bytes = 2 * adapted.m * adapted.n * adapted.k, adapted.a.data.bytes + adapted.b.data.bytes
+        seconds += device.portable_seconds("aligned", flops, 0, moved_bytes)
+    return seconds
 
 
-def _lies_well(matrix: Matrix, alignment: int | None, max_stride_bytes: int | None) -> bool:
+def _lies_well(matrix: Matrix, width: int, alignment: int | None, route: Route) -> bool:
     stride_bytes = matrix.strides[0] * matrix.dtype.itemsize
-    if max_stride_bytes is not None and stride_bytes > max_stride_bytes:
+    if route.max_stride_bytes is not None and stride_bytes > route.max_stride_bytes:
+        return False
+    if route.dense and matrix.strides != (width, 1):
         return False
     return alignment is None or (
         matrix.strides[1] == 1
@@ -90,24 +100,31 @@ def operand_steps(
 ) -> tuple[Operand, OperandSteps]:
     """An operand of logical `shape` as the route takes it, at the `padded` shape and with the `wanted` scales."""
     data, scale, alignment = operand.data, operand.scale, route.operand_alignment
-    copy_data = always_copy or not (_covers(data, padded) and _lies_well(data, alignment, route.max_stride_bytes))
-    data = Matrix.dense(data.dtype, padded, alignment) if copy_data else dataclasses.replace(data, shape=padded)
+    dtype = in_family(data.dtype, route.family)
+    as_it_is = dtype == data.dtype and _covers(data, padded) and _lies_well(data, padded[1], alignment, route)
+    copy_data = always_copy or not as_it_is
+    if copy_data:
+        data = Matrix.dense(dtype, padded, None if route.dense else alignment)
+    else:
+        data = dataclasses.replace(data, shape=padded)
     if scale is None:
         return Operand(data, None, operand.block), OperandSteps(copy_data)
 
     if wanted and not wanted.fits(operand, shape):
         raise UnsupportedError(f"its {route.name} route cannot hold {block_name(operand.block)} scales exactly")
     target = wanted or ScaleFormat(operand.block, scale.dtype, _COMPACT)
-    grid = grid_shape(padded, target.block)
-    laid_out = Matrix(target.dtype, target.layout.shape(grid), target.layout.strides(grid))
-    given_block = effective_block(operand.block, shape)
-    usable = _covers(scale, laid_out.shape) and (
-        wanted is None
-        or (
-            scale.dtype == target.dtype
-            and given_block == effective_block(target.block, shape)
-            and scale.alignment >= (alignment or 1)
-            and all(laid_out.shape[axis] == 1 or scale.strides[axis] == laid_out.strides[axis] for axis in (0, 1))
+    laid_out, given_block = target.matrix(padded), effective_block(operand.block, shape)
+    usable = (
+        _covers(scale, laid_out.shape)
+        and scale.tiling == laid_out.tiling
+        and (
+            wanted is None
+            or (
+                scale.dtype == target.dtype
+                and given_block == effective_block(target.block, shape)
+                and scale.alignment >= (alignment or 1)
+                and all(laid_out.shape[axis] == 1 or scale.strides[axis] == laid_out.strides[axis] for axis in (0, 1))
+            )
         )
     )
     if usable and not always_copy:
@@ -117,5 +134,5 @@ def operand_steps(
         laid_out.shape[axis] if given_block[axis] == WHOLE else given_block[axis] // target.block[axis]
         for axis in (0, 1)
     )
-    steps = OperandSteps(copy_data, (rows, columns), grid_shape(shape, operand.block))
+    steps = OperandSteps(copy_data, (rows, columns), grid_shape(shape, target.block))
     return Operand(data, laid_out, target.block), steps

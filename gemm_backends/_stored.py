@@ -33,17 +33,18 @@ class Stored:
     """Data, scales and block as they lie in memory. Never changed once made.
 
     `extent` is set for a prepared weight: the logical (rows, columns), beyond which `data` holds zeros. Its `scale`
-    may be padded too.
+    may be padded too. In a `second_form` it also has another block, type or order (see `_layouts`) than the one shown.
     """
 
     def __init__(
-        self, data: Tensor, scale: Tensor, block: Block, extent: Shape | None = None, token: object = None
+        self, data: Tensor, scale: Tensor, block: Block, extent: Shape | None = None, second_form: bool = False
     ) -> None:
         self.data = data
         self.scale = scale
         self.block = block
         self.extent = extent
-        self.token = token
+        self.second_form = second_form
+        self.token: object = None
 
     def make_token(self) -> object:
         """An object shared by all `Stored` of equal signatures. Comparing these is what keeps a cached call cheap."""

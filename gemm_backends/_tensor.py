@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from gemm_backends._blocks import WHOLE, Block, Scaling, grid_shape, parse_block, per_element, regrid
-from gemm_backends._encodings import ENCODINGS, WIDE_DTYPES, as_bits, check_dtype, scale_values, stored_scale
+from gemm_backends._encodings import ENCODINGS, WIDE_DTYPES, as_bits, check_dtype, in_family, scale_values, stored_scale
+from gemm_backends._reencode import Original, reencode
 from gemm_backends._slicing import expand_index, sliced_block_size
 from gemm_backends._stored import Stored
 
@@ -59,6 +60,7 @@ class ScaledTensor:
     _stored: Stored
     _transposed: bool
     _prepared: Stored | None  # what products use when this is the weight, oriented as `_stored` is
+    _original: Original | None  # set if `prepare` changed the encoding; `_stored` then has the same values
 
     def __init__(self, data: Tensor, scale: Tensor, block: Scaling) -> None:
         check_tensor("data", data)
@@ -73,16 +75,24 @@ class ScaledTensor:
         self._stored = Stored(data.detach(), scale, pair)
         self._transposed = False
         self._prepared = None
+        self._original = None
 
     @property
     def data(self) -> Tensor:
         """The FP8 values."""
-        return self._stored.data.mT if self._transposed else self._stored.data.detach()
+        data = self._stored.data if self._original is None else self._original.data(self._stored.data)
+        return data.mT if self._transposed else data.detach()
 
     @property
     def scale(self) -> Tensor:
         """One float32 or E8M0 scale per block. It need not be contiguous."""
-        return self._stored.scale.mT if self._transposed else self._stored.scale.detach()
+        scale = self._stored.scale if self._original is None else self._original.scale
+        return scale.mT if self._transposed else scale.detach()
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        """`data.dtype`, without the work of restoring `data`."""
+        return self._stored.data.dtype if self._original is None else self._original.dtype
 
     @property
     def block(self) -> Block:
@@ -101,13 +111,15 @@ class ScaledTensor:
     @property
     def T(self) -> "ScaledTensor":
         """A view with the last two axes swapped."""
-        return wrap(self._stored, not self._transposed, self._prepared)
+        return wrap(self._stored, not self._transposed, self._prepared, self._original)
 
     def to(self, device: torch.device | str | int) -> "ScaledTensor":
         """The same values on `device`. A prepared weight that changes device is no longer prepared."""
         if not isinstance(device, (torch.device, str, int)):
             raise TypeError(f"device is {device!r}; wanted a device (`dequantize` gives other dtypes)")
         stored = self._stored
+        if self._original is not None and stored.data.new_empty(0).to(device).device != self.device:
+            stored = Stored(self._original.data(stored.data), self._original.scale, stored.block)
         data = stored.data.to(device)
         if data.device == stored.data.device:
             return self
@@ -127,6 +139,21 @@ class ScaledTensor:
         rounded_up = (data * 0.5 * scale).abs() <= 2.0 ** (math.frexp(largest)[1] - 1)
         return torch.where(rounded_up, values.clamp(-largest, largest), values).to(dtype)
 
+    def reencode(self, dtype: torch.dtype, *, allow_lossy: bool = False) -> "ScaledTensor":
+        """The same values in `dtype`, the OCP or FNUZ twin of this encoding. NaN and infinity become NaN.
+
+        FNUZ's largest codes have no twin, nor has a scale at the end of its range. Those raise `ValueError`; with
+        `allow_lossy` their blocks are rounded, and a warning gives the error. This synchronises.
+        """
+        check_dtype("dtype", dtype, tuple(ENCODINGS))
+        own = self._dtype
+        if dtype == own:
+            return self
+        twin = in_family(own, "ocp" if ENCODINGS[own].fnuz else "fnuz")
+        if dtype != twin:
+            raise ValueError(f"dtype is {dtype}; wanted {twin}, the twin of {own} (`quantize` changes the mantissa)")
+        return ScaledTensor(*reencode(self.data, self.scale, self.block, dtype, allow_lossy), self.block)
+
     def __getitem__(self, index: Any) -> "ScaledTensor":
         """An exact slice with step 1. Leading axes also take integers. A cut through a block refines the grid."""
         *leading, rows, columns = expand_index(index, self.shape)
@@ -145,18 +172,21 @@ class ScaledTensor:
 
     def __repr__(self) -> str:
         return (
-            f"ScaledTensor(shape={tuple(self.shape)}, dtype={self._stored.data.dtype}, block={self.block}, "
+            f"ScaledTensor(shape={tuple(self.shape)}, dtype={self._dtype}, block={self.block}, "
             f"scale_dtype={self._stored.scale.dtype}, device='{self.device}'"
             f"{', prepared=True' if self._prepared is not None else ''})"
         )
 
 
-def wrap(stored: Stored, transposed: bool = False, prepared: Stored | None = None) -> ScaledTensor:
+def wrap(
+    stored: Stored, transposed: bool = False, prepared: Stored | None = None, original: Original | None = None
+) -> ScaledTensor:
     """A `ScaledTensor` from parts that are known to be valid, and that no caller holds."""
     tensor = object.__new__(ScaledTensor)
     tensor._stored = stored
     tensor._transposed = transposed
     tensor._prepared = prepared
+    tensor._original = original
     return tensor
 
 

@@ -1,12 +1,15 @@
-"""The vendor library that torch has loaded, and the current device and stream."""
+"""The vendor library that torch has loaded, its handles, and the current device and stream."""
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import torch
+
+from gemm_backends._errors import NotWhileCapturing
 
 if TYPE_CHECKING:
     from gemm_backends import _native
@@ -15,7 +18,8 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 # Symbols are looked up through the part of torch that links each library, so a second copy is never loaded.
-_LINKED_BY = {"cublaslt": "libtorch_cuda.so"}
+_LINKED_BY = {"cublaslt": "libtorch_cuda.so", "hipblaslt": "libtorch_hip.so"}
+WARM_UP_FIRST = "call gemm_backends.warmup() before capturing"
 
 
 def library_path(name: str) -> Path:
@@ -30,13 +34,56 @@ def library(name: str) -> "_native.Library":
     return _native.Library(name, str(library_path(name)))
 
 
-@functools.cache
-def handle(name: str, device: torch.device) -> "_native.Handle":
-    """One handle per device: cuBLASLt's may be shared between threads and streams."""
-    from gemm_backends import _native
+class Handles:
+    """A library's handles on one device, which must exist: hipBLASLt ends the process if it finds none.
 
+    With `spares` None, one handle serves every stream. Otherwise each stream has its own, and since none can be made
+    during a capture, which usually runs on a stream not seen before, that many are kept ready.
+    """
+
+    def __init__(self, name: str, device: torch.device, spares: int | None) -> None:
+        self._name, self._device, self._wanted_spares = name, device, spares or 0
+        self._by_stream: dict[int, _native.Handle] = {}
+        self._spares: list[_native.Handle] = []
+        self._lock = threading.Lock()
+
+    def of(self, stream: int) -> "_native.Handle":
+        """`stream` is the device's current one. Raises `NotWhileCapturing` if it has no handle and none is spare."""
+        key = stream if self._wanted_spares else 0
+        handle = self._by_stream.get(key)
+        return handle if handle is not None and len(self._spares) >= self._wanted_spares else self._provide(key)
+
+    def _provide(self, key: int) -> "_native.Handle":
+        from gemm_backends import _native
+
+        exclusive = self._wanted_spares > 0
+        with self._lock, selected(self._device):
+            if not (exclusive and capturing(self._device)):
+                while len(self._spares) < self._wanted_spares + (key not in self._by_stream):
+                    self._spares.append(_native.Handle(library(self._name), exclusive))
+            if key not in self._by_stream:
+                if not self._spares:
+                    raise NotWhileCapturing(f"{self._name} cannot make a handle during a capture; {WARM_UP_FIRST}")
+                self._by_stream[key] = self._spares.pop()
+            return self._by_stream[key]
+
+
+@functools.cache
+def handles(name: str, device: torch.device, spares: int | None) -> Handles:
+    return Handles(name, device, spares)
+
+
+def version(name: str, device: torch.device, spares: int | None) -> list[int]:
+    found = library(name)
+    return found.version(
+        handles(name, device, spares).of(stream_getter(device)()) if found.version_needs_handle else None
+    )
+
+
+def capturing(device: torch.device) -> bool:
+    """Whether `device`'s current stream is being captured into a graph."""
     with selected(device):
-        return _native.Handle(library(name))
+        return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def selected(device: torch.device) -> contextlib.AbstractContextManager[Any]:

@@ -6,7 +6,6 @@
 namespace gb {
 namespace {
 
-constexpr int kAlgorithmsWanted = 8;
 // The heuristic looks at whether scale and bias addresses are set and aligned, and never reads through them.
 constexpr uintptr_t kPlaceholderAddress = 1024;
 
@@ -36,15 +35,14 @@ Gemm::Gemm(const Handle& handle, const GemmSpec& spec)
 Gemm::Owned Gemm::make_descriptor() const {
   const Traits& traits = library_.traits;
   void* raw = nullptr;
-  library_.check(library_.call.descriptor_create(&raw, traits.compute_32f, traits.type(Type::float32)),
+  library_.check(library_.call.descriptor_create(&raw, traits.compute_32f, library_.type(Type::float32)),
                  "MatmulDescCreate");
   return {raw, library_.call.descriptor_destroy};
 }
 
 Gemm::Owned Gemm::make_layout(Type type, int64_t rows, int64_t columns, int64_t ld) const {
   void* raw = nullptr;
-  library_.check(library_.call.layout_create(&raw, library_.traits.type(type), rows, columns, ld),
-                 "MatrixLayoutCreate");
+  library_.check(library_.call.layout_create(&raw, library_.type(type), rows, columns, ld), "MatrixLayoutCreate");
   return {raw, library_.call.layout_destroy};
 }
 
@@ -54,6 +52,7 @@ Gemm::Owned Gemm::make_preference() const {
   Owned preference{raw, library_.call.preference_destroy};
 
   auto prefer = [&](int attribute, auto value) {
+    if (attribute == kAbsent) return;
     library_.check(library_.call.preference_set(raw, attribute, &value, sizeof value), "MatmulPreferenceSetAttribute");
   };
   const auto& attributes = library_.traits.preference;
@@ -78,10 +77,10 @@ void Gemm::configure() {
   // Mode 0 is the default, and libraries that have no other mode refuse the attribute.
   if (spec_.b_scale_mode.value_or(0) != 0) set<int32_t>(attributes.a_scale_mode, *spec_.b_scale_mode);
   if (spec_.a_scale_mode.value_or(0) != 0) set<int32_t>(attributes.b_scale_mode, *spec_.a_scale_mode);
-  if (spec_.fast_accumulation) set<int8_t>(attributes.fast_accumulation, 1);
+  if (spec_.fast_accumulation && attributes.fast_accumulation != kAbsent) set<int8_t>(attributes.fast_accumulation, 1);
   if (spec_.bias_type) {
     set<int32_t>(attributes.epilogue, traits.epilogue_bias);
-    set<int32_t>(attributes.bias_type, traits.type(*spec_.bias_type));
+    set<int32_t>(attributes.bias_type, library_.type(*spec_.bias_type));
   }
   point_at(kPlaceholderAddress, kPlaceholderAddress, kPlaceholderAddress);
 }
@@ -99,26 +98,27 @@ const std::byte* Gemm::result(size_t index) const {
 
 void Gemm::find_algorithms() {
   const Traits& traits = library_.traits;
-  results_.resize(kAlgorithmsWanted * traits.result.bytes / sizeof(uint64_t));
+  results_.resize(spec_.algorithms_wanted * traits.result.bytes / sizeof(uint64_t));
   int found = 0;
-  const int status =
-      library_.call.heuristic(handle_.raw, descriptor_.get(), b_layout_.get(), a_layout_.get(), out_layout_.get(),
-                              out_layout_.get(), make_preference().get(), kAlgorithmsWanted, results_.data(), &found);
+  const auto handle_lock = handle_.use();
+  const int status = library_.call.heuristic(handle_.raw, descriptor_.get(), b_layout_.get(), a_layout_.get(),
+                                             out_layout_.get(), out_layout_.get(), make_preference().get(),
+                                             spec_.algorithms_wanted, results_.data(), &found);
   // "No kernel" comes either as this status or as success with no results.
-  if (status == traits.status_not_supported) return;
+  if (status == traits.status.not_supported) return;
   library_.check(status, "MatmulAlgoGetHeuristic");
 
   for (int index = 0; index < found; ++index) {
     const std::byte* record = result(index);
     if (read<int32_t>(record + traits.result.state_offset) != 0) continue;
-    auto setting = [&](int attribute) {
-      int32_t value = 0;
+    auto setting = [&](int attribute, int32_t value) {
+      if (attribute == kAbsent) return value;
       size_t written = 0;
       library_.check(library_.call.algorithm_get(record, attribute, &value, sizeof value, &written),
                      "MatmulAlgoConfigGetAttribute");
       return value;
     };
-    algorithms_.push_back({setting(traits.algorithm.id), setting(traits.algorithm.splits),
+    algorithms_.push_back({setting(traits.algorithm.id, kAbsent), setting(traits.algorithm.splits, 1),
                            read<size_t>(record + traits.result.workspace_offset)});
     result_of_algorithm_.push_back(index);
   }
@@ -126,10 +126,11 @@ void Gemm::find_algorithms() {
 
 void Gemm::run(size_t algorithm, const GemmArguments& arguments) {
   const size_t workspace_bytes = algorithms_.at(algorithm).workspace_bytes;
-  const float alpha = 1, beta = spec_.accumulate ? 1 : 0;
+  const float alpha = spec_.gain, beta = spec_.accumulate ? 1 : 0;
   void* out = pointer(arguments.out);
 
   const std::lock_guard<std::mutex> lock(descriptor_mutex_);
+  const auto handle_lock = handle_.use();
   point_at(arguments.a_scale, arguments.b_scale, arguments.bias);
   library_.check(library_.call.matmul(handle_.raw, descriptor_.get(), &alpha, pointer(arguments.b), b_layout_.get(),
                                       pointer(arguments.a), a_layout_.get(), &beta, out, out_layout_.get(), out,

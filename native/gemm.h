@@ -10,22 +10,24 @@
 
 namespace gb {
 
-// out[m, n] (+)= a[m, k] b[n, k]^T + bias[n]. All three matrices are row-major, with row strides in elements.
+// out[m, n] (+)= gain a[m, k] b[n, k]^T + bias[n]. All three matrices are row-major, with row strides in elements.
 struct GemmSpec {
   int64_t m = 0, n = 0, k = 0;
   int64_t a_stride = 0, b_stride = 0, out_stride = 0;
   Type a_type{}, b_type{}, out_type{};
   std::optional<Type> bias_type;
   std::optional<int> a_scale_mode, b_scale_mode;  // the library's own numbers; none for an unscaled operand
+  float gain = 1;
   bool accumulate = false;
   bool fast_accumulation = false;
   uint32_t alignment_bytes = 0;  // the least that any matrix address will have
   uint64_t max_workspace_bytes = 0;
+  int algorithms_wanted = 8;
 };
 
 struct Algorithm {
-  int id = 0;
-  int splits = 1;  // of K
+  int id = kAbsent;  // if the library does not tell
+  int splits = 1;    // of K
   size_t workspace_bytes = 0;
 };
 

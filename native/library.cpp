@@ -11,7 +11,21 @@ namespace {
 
 const Traits& traits_of(const std::string& name) {
   if (name == "cublaslt") return kCublasLt;
-  throw std::invalid_argument("unknown library '" + name + "'; wanted 'cublaslt'");
+  if (name == "hipblaslt") return kHipblasLt;
+  throw std::invalid_argument("unknown library '" + name + "'; wanted 'cublaslt' or 'hipblaslt'");
+}
+
+std::string status_name(const Traits& traits, int status) {
+  const auto& known = traits.status;
+  const std::pair<int, const char*> names[] = {
+      {known.not_initialized, "NOT_INITIALIZED"},   {known.alloc_failed, "ALLOC_FAILED"},
+      {known.invalid_value, "INVALID_VALUE"},       {known.arch_mismatch, "ARCH_MISMATCH"},
+      {known.execution_failed, "EXECUTION_FAILED"}, {known.internal_error, "INTERNAL_ERROR"},
+      {known.not_supported, "NOT_SUPPORTED"}};
+  for (const auto& [number, name] : names) {
+    if (number == status) return name;
+  }
+  return "status " + std::to_string(status);
 }
 
 }  // namespace
@@ -27,8 +41,11 @@ Library::Library(const std::string& name, const std::string& path) : traits(trai
     if (!address) throw std::runtime_error(path + " does not provide " + symbol);
     function = reinterpret_cast<std::remove_reference_t<decltype(function)>>(address);
   };
-  bind(call.get_version, "GetVersion");
-  bind(call.status_name, "GetStatusName");
+  if (traits.version_needs_handle) {
+    bind(call.get_version_of_handle, "GetVersion");
+  } else {
+    bind(call.get_version, "GetVersion");
+  }
   bind(call.create, "Create");
   bind(call.descriptor_create, "MatmulDescCreate");
   bind(call.descriptor_set, "MatmulDescSetAttribute");
@@ -39,8 +56,26 @@ Library::Library(const std::string& name, const std::string& path) : traits(trai
   bind(call.preference_set, "MatmulPreferenceSetAttribute");
   bind(call.preference_destroy, "MatmulPreferenceDestroy");
   bind(call.heuristic, "MatmulAlgoGetHeuristic");
-  bind(call.algorithm_get, "MatmulAlgoConfigGetAttribute");
+  if (traits.algorithm.id != kAbsent) bind(call.algorithm_get, "MatmulAlgoConfigGetAttribute");
   bind(call.matmul, "Matmul");
+}
+
+std::array<int, 3> Library::version(const Handle* handle) const {
+  int number = 0;
+  if (!traits.version_needs_handle) {
+    number = static_cast<int>(call.get_version());
+  } else if (handle) {
+    check(call.get_version_of_handle(handle->raw, &number), "GetVersion");
+  } else {
+    throw std::invalid_argument(std::string(traits.prefix) + "GetVersion needs a handle");
+  }
+  return {number / traits.version_major_unit, number % traits.version_major_unit / 100, number % 100};
+}
+
+int Library::type(Type type) const {
+  const int number = traits.types.at(static_cast<size_t>(type));
+  if (number == kAbsent) throw std::runtime_error(std::string(traits.prefix) + " does not have this FP8 encoding");
+  return number;
 }
 
 std::string Library::file() const {
@@ -50,11 +85,16 @@ std::string Library::file() const {
 
 void Library::check(int status, const char* function) const {
   if (status == 0) return;
-  throw std::runtime_error(std::string(traits.prefix) + function + " failed with " + call.status_name(status));
+  throw std::runtime_error(std::string(traits.prefix) + function + " failed with " + status_name(traits, status));
 }
 
-Handle::Handle(std::shared_ptr<const Library> owner) : library(std::move(owner)) {
+Handle::Handle(std::shared_ptr<const Library> owner, bool exclusive)
+    : library(std::move(owner)), mutex(exclusive ? std::make_shared<std::mutex>() : nullptr) {
   library->check(library->call.create(&raw), "Create");
+}
+
+std::unique_lock<std::mutex> Handle::use() const {
+  return mutex ? std::unique_lock<std::mutex>(*mutex) : std::unique_lock<std::mutex>();
 }
 
 }  // namespace gb

@@ -1,5 +1,6 @@
 // gemm_backends._native. Its types are declared for Python in gemm_backends/_native.pyi.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -19,14 +20,17 @@ NB_MODULE(_native, module) {
       .value("float16", Type::float16)
       .value("bfloat16", Type::bfloat16)
       .value("float8_e4m3fn", Type::float8_e4m3fn)
-      .value("float8_e5m2", Type::float8_e5m2);
+      .value("float8_e5m2", Type::float8_e5m2)
+      .value("float8_e4m3fnuz", Type::float8_e4m3fnuz)
+      .value("float8_e5m2fnuz", Type::float8_e5m2fnuz);
 
   nb::class_<Library>(module, "Library")
       .def(nb::init<const std::string&, const std::string&>())
-      .def_prop_ro("version", &Library::version)
+      .def("version", &Library::version, nb::arg("handle").none())
+      .def_prop_ro("version_needs_handle", [](const Library& library) { return library.traits.version_needs_handle; })
       .def_prop_ro("file", &Library::file);
 
-  nb::class_<Handle>(module, "Handle").def(nb::init<std::shared_ptr<const Library>>());
+  nb::class_<Handle>(module, "Handle").def(nb::init<std::shared_ptr<const Library>, bool>());
 
   nb::class_<GemmSpec>(module, "GemmSpec")
       .def(nb::init<>())
@@ -42,10 +46,12 @@ NB_MODULE(_native, module) {
       .def_rw("bias_type", &GemmSpec::bias_type)
       .def_rw("a_scale_mode", &GemmSpec::a_scale_mode)
       .def_rw("b_scale_mode", &GemmSpec::b_scale_mode)
+      .def_rw("gain", &GemmSpec::gain)
       .def_rw("accumulate", &GemmSpec::accumulate)
       .def_rw("fast_accumulation", &GemmSpec::fast_accumulation)
       .def_rw("alignment_bytes", &GemmSpec::alignment_bytes)
-      .def_rw("max_workspace_bytes", &GemmSpec::max_workspace_bytes);
+      .def_rw("max_workspace_bytes", &GemmSpec::max_workspace_bytes)
+      .def_rw("algorithms_wanted", &GemmSpec::algorithms_wanted);
 
   nb::class_<Algorithm>(module, "Algorithm")
       .def_ro("id", &Algorithm::id)

@@ -1,4 +1,4 @@
-// The numbers of one vendor's Lt library. The libraries have one shape, so the rest of native/ knows only this table.
+// The numbers of each vendor's Lt library. The libraries have one shape, so the rest of native/ knows only this table.
 #pragma once
 
 #include <array>
@@ -7,15 +7,24 @@
 
 namespace gb {
 
-enum class Type { float32, float16, bfloat16, float8_e4m3fn, float8_e5m2, count };
+enum class Type { float32, float16, bfloat16, float8_e4m3fn, float8_e5m2, float8_e4m3fnuz, float8_e5m2fnuz, count };
+
+inline constexpr int kAbsent = -1;  // a type or an attribute that the library does not have
 
 struct Traits {
   const char* prefix;  // of every exported function
+  // Whether GetVersion takes a handle and an int to fill. Otherwise it takes nothing and returns the number.
+  bool version_needs_handle;
+  int version_major_unit;  // the number is major * this + minor * 100 + patch
+
   std::array<int, static_cast<size_t>(Type::count)> types;
   int compute_32f;
   int op_n, op_t;
-  int status_not_supported;
   int epilogue_bias;
+
+  struct {
+    int not_initialized, alloc_failed, invalid_value, arch_mismatch, execution_failed, internal_error, not_supported;
+  } status;
 
   struct {
     int trans_a, trans_b, epilogue, bias_pointer, bias_type, fast_accumulation;
@@ -26,7 +35,7 @@ struct Traits {
     int max_workspace_bytes, reduction_scheme_mask;
     std::array<int, 4> min_alignment_bytes;  // A, B, C, D
   } preference;
-  uint32_t reduce_in_compute_type;
+  int reduce_in_compute_type;
 
   struct {
     int id, splits;
@@ -36,24 +45,42 @@ struct Traits {
   struct {
     size_t bytes, workspace_offset, state_offset;
   } result;
-
-  int type(Type t) const { return types[static_cast<size_t>(t)]; }
 };
 
-// From cublasLt.h, cublas_api.h and library_types.h of cuBLAS 13.1.
+// tests/test_contracts.py checks both tables against the vendors' own declarations.
 inline constexpr Traits kCublasLt = {
     "cublasLt",
-    /*types=*/{0, 2, 14, 28, 29},
+    /*version_needs_handle=*/false,
+    /*version_major_unit=*/10000,
+    /*types=*/{0, 2, 14, 28, 29, kAbsent, kAbsent},
     /*compute_32f=*/68,
     /*op_n=*/0,
     /*op_t=*/1,
-    /*status_not_supported=*/15,
     /*epilogue_bias=*/4,
+    /*status=*/{1, 3, 7, 8, 13, 14, 15},
     /*descriptor=*/{3, 4, 7, 8, 26, 25, 17, 18, 31, 32},
     /*preference=*/{1, 3, {5, 6, 7, 8}},
     /*reduce_in_compute_type=*/2,
     /*algorithm=*/{0, 2},
     /*result=*/{96, 64, 72},
+};
+
+// For version 1.0 and later. Earlier ones select vector scales through attributes whose numbers were later reused.
+inline constexpr Traits kHipblasLt = {
+    "hipblasLt",
+    /*version_needs_handle=*/true,
+    /*version_major_unit=*/100000,
+    /*types=*/{0, 2, 14, 28, 29, 1000, 1001},
+    /*compute_32f=*/2,
+    /*op_n=*/111,
+    /*op_t=*/112,
+    /*epilogue_bias=*/4,
+    /*status=*/{1, 2, 3, 8, 5, 6, 7},
+    /*descriptor=*/{0, 1, 2, 3, 4, kAbsent, 5, 6, 31, 32},
+    /*preference=*/{1, kAbsent, {kAbsent, kAbsent, kAbsent, kAbsent}},
+    /*reduce_in_compute_type=*/kAbsent,
+    /*algorithm=*/{kAbsent, kAbsent},
+    /*result=*/{56, 24, 32},
 };
 
 }  // namespace gb

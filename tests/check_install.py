@@ -15,7 +15,7 @@ from gemm_backends._limits.loader import shipped_path
 folder = pathlib.Path(sys.argv[1])
 for path in (gb.__file__, _native.__file__, shipped_path()):
     assert folder in pathlib.Path(path).parents, path
-assert (folder / "gemm_backends" / "py.typed").exists()
+assert (folder / "gemm_backends" / "py.typed").exists() and (folder / "pytest_gemm_backends").is_dir()
 assert gb.linear(torch.ones(1, 40), gb.quantize(torch.full((1, 40), 2.0), "mxfp8")).item() == 80
 """
 

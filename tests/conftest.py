@@ -1,32 +1,33 @@
-"""Where the shared tests run: the CPU, and either a real GPU or an sm_90 emulated in host memory."""
+"""Where the shared tests run: the CPU, and either a real GPU or several GPUs emulated in host memory."""
 
-import ctypes
 import dataclasses
 import os
-import subprocess
 import zlib
-from pathlib import Path
 
 import pytest
 import torch
-from support import interpreter
+from support import interpreter, machines
+from support.oracle import RECIPES
 
 import gemm_backends as gb
-from gemm_backends import _cache, _device, _vendor
+from gemm_backends import _cache, _device
 
 HAS_GPU = torch.cuda.is_available()
 CAN_EMULATE = not HAS_GPU and interpreter.install()
-GPU_BACKENDS = ("cublaslt", "widen", "triton", None)
 
 
 def pytest_addoption(parser):
     parser.addoption("--shard", default="1/1", help="I/N runs the I-th of N equal parts of the selected tests.")
+    parser.addoption("--require-tools", action="store_true", help="Fail, not skip, when an optional tool is missing.")
 
 
 def pytest_configure(config):
     os.environ.pop("GEMM_BACKENDS_LIMITS", None)
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
+    chosen = config.getoption("gemm_device") or ""
+    if chosen.startswith("cuda:") and HAS_GPU:
+        torch.cuda.set_device(chosen)
 
 
 @pytest.hookimpl(trylast=True)
@@ -43,54 +44,30 @@ def _seed(request):
     torch.manual_seed(zlib.crc32(request.node.name.encode()))
 
 
-def _forget():
-    _cache.clear_all()
-    _vendor.library.cache_clear()
-    _vendor.handle.cache_clear()
+@pytest.fixture
+def need(request):
+    """need(found, what) returns `found`, or skips the test for want of an optional tool."""
 
+    def check(found, what):
+        if not found:
+            (pytest.fail if request.config.getoption("require_tools") else pytest.skip)(f"needs {what}")
+        return found
 
-@pytest.fixture(scope="session")
-def stand_in_path(tmp_path_factory):
-    path = tmp_path_factory.mktemp("stand_in") / "libcublaslt_stand_in.so"
-    source = Path(__file__).parent / "support" / "cublaslt_stand_in.cpp"
-    subprocess.run(
-        [
-            os.environ.get("CXX", "c++"),
-            "-std=c++17",
-            "-O2",
-            "-fno-strict-aliasing",
-            "-shared",
-            "-fPIC",
-            source,
-            "-o",
-            path,
-        ],
-        check=True,
-    )
-    return path
+    return check
 
 
 @pytest.fixture
-def stand_in(stand_in_path, monkeypatch):
-    """Makes CPU tensors pass for sm_90 ones. Yields a function from a name to one of the stand-in's counters."""
+def emulate(monkeypatch, need):
+    """A function from an architecture to a `Machine`, as which the CPU then passes."""
 
-    def describe(device, limits, real=_device._describe_real):
-        if device.type != "cpu":
-            return real(device, limits)
-        if limits not in described:  # with few multiprocessors, since the interpreter is slow to start a program
-            described[limits] = dataclasses.replace(
-                _device.describe_architecture("sm_90", limits), has_triton=CAN_EMULATE, multiprocessors=4
-            )
-        return described[limits]
+    def start(architecture, *, triton=True, fresh=True):
+        if triton and HAS_GPU:
+            pytest.skip("Triton's interpreter is off where there is a GPU")
+        need(CAN_EMULATE or not triton, "Triton 3.6 or later, to emulate a GPU")
+        return machines.Machine(architecture, monkeypatch, triton, fresh)
 
-    described = {}
-    monkeypatch.setattr(_device, "_describe_real", describe)
-    monkeypatch.setattr(_vendor, "library_path", lambda name: stand_in_path)
-    _forget()
-    library = ctypes.CDLL(str(stand_in_path))
-    yield lambda name: ctypes.c_int64.in_dll(library, f"stand_in_{name}")
-    ctypes.c_int64.in_dll(library, "stand_in_has_no_kernels").value = 0
-    _forget()
+    yield start
+    machines.forget()
 
 
 @pytest.fixture
@@ -109,26 +86,35 @@ def overlay(tmp_path, monkeypatch):
 
 
 def _enter(request, place):
-    if place == "emulated":
-        if not CAN_EMULATE:
-            pytest.skip("emulating a GPU needs Triton 3.6 or later")
-        request.getfixturevalue("stand_in")
-    return "cuda" if place == "cuda" else "cpu"
+    """A place is "cpu", "cuda" or an architecture. Returns its torch device, and its `Machine` if it has one."""
+    if place in ("cpu", "cuda"):
+        return place, None
+    if place == "gfx1250":
+        request.getfixturevalue("monkeypatch").setenv("GEMM_BACKENDS_LIMITS", str(machines.GFX1250_MXFP8))
+    return "cpu", request.getfixturevalue("emulate")(place, fresh=False)
 
 
-_GPU = "cuda" if HAS_GPU else "emulated"
+_GPU = "cuda" if HAS_GPU else "sm_90"
 _GPU_MARKS = [pytest.mark.gpu] if HAS_GPU else []
 
 
 @pytest.fixture(params=["cpu", pytest.param(_GPU, marks=_GPU_MARKS)])
 def device(request):
-    return _enter(request, request.param)
+    return _enter(request, request.param)[0]
 
 
 @pytest.fixture(params=[pytest.param(_GPU, marks=_GPU_MARKS)])
 def any_gpu(request):
-    """The real GPU, or failing that the emulated one."""
-    return _enter(request, request.param)
+    """The real GPU, or failing that an emulated sm_90."""
+    return _enter(request, request.param)[0]
+
+
+@pytest.fixture
+def hopper(any_gpu):
+    """The same, for tests that change sm_90's limits."""
+    if _device.describe(any_gpu).architecture != "sm_90":
+        pytest.skip("needs sm_90")
+    return any_gpu
 
 
 @dataclasses.dataclass
@@ -136,25 +122,62 @@ class Target:
     """A device with one backend pinned, so that a fallback cannot pass for it. None lets the planner choose."""
 
     device: str
+    architecture: str
     backend: str | None
+    machine: machines.Machine | None
+
+    @property
+    def is_library(self):
+        return self.backend in ("cublaslt", "hipblaslt")
 
     def matmul(self, a, b, **options):
-        return gb.matmul(a, b, backend=self.backend, **options)
+        return self._counted(gb.matmul, a, b, **options)
 
     def linear(self, x, weight, bias=None, **options):
-        return gb.linear(x, weight, bias, backend=self.backend, **options)
+        return self._counted(gb.linear, x, weight, bias, **options)
+
+    def _counted(self, function, a, *arguments, **options):
+        """Asserts that a backend which rests on the vendor library did call its stand-in."""
+        if torch.compiler.is_compiling() or not (self.machine and (self.is_library or self.backend == "widen")):
+            return function(a, *arguments, backend=self.backend, **options)
+        before = self.machine["products"]
+        result = function(a, *arguments, backend=self.backend, **options)
+        assert self.machine["products"] > before or 0 in (a.shape[-1], result.numel())
+        return result
 
 
-# What each backend must run. The others refuse, which test_planner.py checks.
-_RECIPES = {"cublaslt": ("tensorwise", "rowwise", "blockwise"), "widen": ("mxfp8",)}
-_ALL_RECIPES = ("tensorwise", "rowwise", "blockwise", "mxfp8")
+def _targets(config):
+    """Each (place, backend) with the recipes that it must run. The others it refuses, which test_planner.py checks."""
+
+    def on(place, architecture, everything):
+        library, recipes = machines.library_of(architecture), machines.LIBRARY_RECIPES.get(architecture, ())
+        if place == "cuda" and architecture == "gfx1250":
+            recipes = recipes[:2]
+        if recipes:
+            yield place, library, recipes
+        if recipes and (everything or place == "gfx942"):
+            yield place, "widen", ("mxfp8",)
+        if everything:
+            yield from ((place, backend, RECIPES) for backend in ("triton", None))
+        elif place == "gfx942":  # which has FP8 units of its own kind
+            yield place, "triton", ("blockwise",)
+
+    yield "cpu", "reference", RECIPES
+    chosen = config.getoption("gemm_device") or ""
+    if HAS_GPU:
+        yield from on("cuda", _device.describe("cuda").architecture, True)
+        yield "cuda", "reference", RECIPES
+    elif chosen.startswith(("sm_", "gfx")):
+        yield from on(chosen, chosen, True)
+    else:
+        for architecture in machines.FULLY_EMULATED:
+            yield from on(architecture, architecture, architecture == "sm_90")
 
 
 def pytest_generate_tests(metafunc):
     """A test that takes `target` runs on every backend; if it takes `recipe` too, in every recipe of that backend."""
     if "target" not in metafunc.fixturenames:
         return
-    places = [("cpu", "reference"), *((_GPU, backend) for backend in GPU_BACKENDS), *[("cuda", "reference")] * HAS_GPU]
     with_recipe = "recipe" in metafunc.fixturenames
     cases = [
         pytest.param(
@@ -162,8 +185,8 @@ def pytest_generate_tests(metafunc):
             id="-".join(filter(None, (place, backend or "default", recipe))),
             marks=_GPU_MARKS if place == "cuda" else [],
         )
-        for place, backend in places
-        for recipe in (_RECIPES.get(backend, _ALL_RECIPES) if with_recipe else [None])
+        for place, backend, recipes in _targets(metafunc.config)
+        for recipe in (recipes if with_recipe else [None])
     ]
     metafunc.parametrize(["target", "recipe"][: 1 + with_recipe], cases, indirect=["target"])
 
@@ -171,9 +194,7 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def target(request):
     place, backend = request.param
-    device = _enter(request, place)
-    if backend is not None and backend not in gb.available_backends(device):
-        # On Hopper every backend must load, so that a broken build cannot pass as a run of skips.
-        assert place == "cuda" and torch.cuda.get_device_capability() != (9, 0), f"{backend} is not available"
-        pytest.skip(f"{backend} is not available on this GPU")
-    return Target(device, backend)
+    device, machine = _enter(request, place)
+    # Not a skip, so that a broken build cannot pass.
+    assert backend is None or backend in gb.available_backends(device)
+    return Target(device, _device.describe(device).architecture, backend, machine)

@@ -86,6 +86,8 @@ def test_the_benchmarks_error_measure():
         ("bench --shape 1000000x1000000x100000000 --device cpu", "does not fit in memory"),
         ("explain 4000000000 4000000000 1 rowwise", "fewer than 2^60"),
         ("explain 1 1 1 1x32,rows", "a scaling is 'rows'"),
+        ("selftest --device gfx950", "wanted a device to run on"),
+        ("selftest --device cpu --output no/such/report.json", "cannot be written"),
         ("info --device tpu", "device is 'tpu'"),
     ],
 )
@@ -107,3 +109,41 @@ def test_the_example_on_a_local_model_folder(tmp_path, monkeypatch, capsys):
     lines = [line.replace(",", "").split() for line in capsys.readouterr().out.splitlines() if " error " in line]
     assert len(lines) == 8
     assert all(0.01 < float(line[3]) < 0.08 and float(line[-1]) < 1e-3 for line in lines)
+
+
+def test_selftest_on_the_cpu(command, tmp_path):
+    status, text = command(f"selftest --device cpu --output {tmp_path / 'report.json'}")
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (status, report["failed"], report["ok"], report["stopped_in"]) == (0, 0, 21, None)
+    assert "says nothing of any GPU" in text and list(tmp_path.iterdir()) == [tmp_path / "report.json"]
+
+
+def selftest_results(command, folder):
+    status, text = command(f"selftest --device cpu --json --output {folder / 'report.json'}")
+    return status, {(r["group"], r["name"]): (r["status"], r["detail"]) for r in json.loads(text)["results"]}
+
+
+@pytest.mark.parametrize("architecture", ["sm_90", "sm_100", "gfx942", "gfx950"])
+def test_selftest_finds_the_limits_true_of_the_stand_ins(command, tmp_path, emulate, architecture):
+    machine = emulate(architecture, triton=False)
+    status, results = selftest_results(command, tmp_path)
+    assert status == 0 and {status for status, _ in results.values()} == {"ok"}
+    assert (machine.library, "tensorwise: decode, prepared") in results
+    if architecture == "gfx950":
+        assert results["beyond the limits", "mxfp8: K = 704"] == ("ok", "refused")
+
+
+def test_selftest_reports_limits_that_are_too_loose_or_too_strict(command, tmp_path, emulate, overlay):
+    emulate("gfx950", triton=False)
+    products = "{mxfp8: {multiples: {k: 32}}, tensorwise: {multiples: {n: 16}}}"
+    overlay(f"libraries: {{hipblaslt: {{targets: {{gfx950: {{products: {products}}}}}}}}}")
+    status, results = selftest_results(command, tmp_path)
+    assert status == 1 and results["within the limits", "mxfp8: M x N x K = 16 x 16 x 32"] == ("failed", "refused")
+    assert results["beyond the limits", "tensorwise: N = 184"][0] == "note"
+
+
+def test_selftest_reports_a_library_that_gives_wrong_numbers(command, tmp_path, emulate):
+    emulate("sm_90", triton=False)["ignores_scales"] = 1
+    status, results = selftest_results(command, tmp_path)
+    assert status == 1 and results["cublaslt", "rowwise: decode, prepared"][0] == "failed"
+    assert results["reference", "rowwise: decode, prepared"][0] == "ok"

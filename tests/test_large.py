@@ -51,9 +51,8 @@ def tall_operand(rows, k, scaling):
 @pytest.mark.parametrize("name", RECIPES)
 @pytest.mark.parametrize("tall_side", ["a", "b"])
 def test_more_than_65535_rows_of_tiles_and_2_to_the_31_elements(backend, name, tall_side):
-    backend = {"library": "widen" if name == "mxfp8" else "cublaslt"}.get(backend, backend)
-    if backend not in gb.available_backends():
-        pytest.skip(f"{backend} is not available on this GPU")
+    if backend == "library":  # wherever it is the choice for a large product
+        backend = gb.explain(4096, 4096, 4096, name).backend
     rows = (TALL, 16) if tall_side == "a" else (16, TALL)
     a, w = (tall_operand(count, 272, scaling)[0] for count, scaling in zip(rows, RECIPES[name], strict=True))
     result = gb.matmul(a, w.T, out_dtype=F32, backend=backend)
@@ -106,8 +105,8 @@ def test_sizes_at_which_cublaslt_splits_k_wrongly(target, recipe, k):
 @pytest.mark.parametrize("precision, tolerance", [("exact", 1e-4), ("high", 1e-3)])
 @pytest.mark.parametrize("m", [16, 512])
 def test_long_all_positive_sums(target, recipe, precision, tolerance, m):
-    if target.device == "cpu" or (target.backend, precision) == ("cublaslt", "exact"):
-        pytest.skip("sized for a GPU, and cuBLASLt has no exact FP8 mode")
+    if target.device == "cpu" or (target.is_library and precision == "exact"):
+        pytest.skip("sized for a GPU, and the libraries have no exact FP8 mode")
     a, w = (gb.quantize(torch.rand(m, 16384, device="cuda"), scaling) for scaling in RECIPES[recipe])
     assert_product(target.matmul(a, w.T, out_dtype=F32, precision=precision), a, w.T, tolerance=tolerance)
 

@@ -1,5 +1,8 @@
 """The limits file, and a user's overlay."""
 
+import runpy
+from pathlib import Path
+
 import pytest
 
 import gemm_backends as gb
@@ -8,6 +11,7 @@ from gemm_backends._limits.loader import current_limits
 
 SM_90 = "libraries: {cublaslt: {targets: {sm_90: %s}}}"
 ROWWISE = SM_90 % "{products: {rowwise: %s}}"
+LAYOUT = "scale_layouts: {tiled_128x4: %s}"
 FAULT = "libraries: {cublaslt: {faults: {mine: %s}}}"
 WIDER = """\
 # K in multiples of 64 (a comment with an é)
@@ -21,8 +25,8 @@ libraries:
 """
 
 
-def plan(recipe="rowwise", device="sm_90"):
-    return gb.explain(4096, 4096, 4112, recipe, device=device)
+def plan(recipe="rowwise", device="sm_90", backend=None):
+    return gb.explain(4096, 4096, 4112, recipe, device=device, backend=backend)
 
 
 @pytest.mark.parametrize(
@@ -36,9 +40,9 @@ def plan(recipe="rowwise", device="sm_90"):
     ids=["plain", "bom-crlf", "utf-16", "versioned"],
 )
 def test_an_overlay_changes_padding_for_its_entry_alone(overlay, content):
-    assert plan(("1x128", "1x128")).padded_shape == (4096, 4096, 4112)
+    assert plan(("1x128", "1x128"), backend="cublaslt").padded_shape == (4096, 4096, 4112)
     overlay(content)
-    assert plan(("1x128", "1x128")).padded_shape == (4096, 4096, 4160)
+    assert plan(("1x128", "1x128"), backend="cublaslt").padded_shape == (4096, 4096, 4160)
     assert plan("blockwise").padded_shape == (4096, 4096, 4112)
 
 
@@ -46,7 +50,7 @@ def test_an_overlay_changes_padding_for_its_entry_alone(overlay, content):
     "content, reason",
     [
         (SM_90 % "{enabled: false}", "turn cublaslt off"),
-        ("libraries: {cublaslt: {default_version: 12.8.4}}", "needs version 12.9.0; found 12.8.4"),
+        ("libraries: {cublaslt: {default_version: 12.6.4}}", "found 12.6.4"),
         (SM_90 % "{max_extent: 4096}", "sizes up to 4096; found 4112"),
         ("speed: {routes: {triton: {compute: 1}}}", "times as long"),
     ],
@@ -65,11 +69,11 @@ def test_an_empty_overlay_changes_nothing(overlay):
 def test_a_new_architecture_is_only_an_entry(overlay):
     overlay("""
         architectures:
-          sm_89: {encodings: ocp, multiplies: [float8_e4m3fn], source: assumed}
+          sm_88: {encodings: ocp, multiplies: [float8_e4m3fn], source: assumed}
         libraries:
           cublaslt:
             targets:
-              sm_89:
+              sm_88:
                 alignment_bytes: 16
                 workspace_bytes: 4194304
                 max_extent: 2147483647
@@ -87,8 +91,15 @@ def test_a_new_architecture_is_only_an_entry(overlay):
                     fast_accumulation: true
                     source: cublas_manual
     """)
-    assert (plan("tensorwise", "sm_89").backend, plan("tensorwise", "sm_89").padded_shape[2]) == ("cublaslt", 4128)
-    assert "no mode for rowwise x rowwise" in plan("rowwise", "sm_89").rejected["cublaslt"]
+    assert (plan("tensorwise", "sm_88").backend, plan("tensorwise", "sm_88").padded_shape[2]) == ("cublaslt", 4128)
+    assert "no mode for rowwise x rowwise" in plan("rowwise", "sm_88").rejected["cublaslt"]
+
+
+def test_the_support_page_is_the_one_that_the_limits_give():
+    script = runpy.run_path(str(Path(__file__).parents[1] / "docs" / "support_table.py"))
+    page = script["PAGE"].read_text()
+    assert page == script["page"](), "run `python docs/support_table.py`"
+    assert [line.split()[1] for line in page.splitlines() if ", **hardware**" in line] == ["sm_90"]
 
 
 @pytest.mark.parametrize(
@@ -122,6 +133,14 @@ def test_a_new_architecture_is_only_an_entry(overlay):
         ("speed: {launch_us: 1%s}" % ("0" * 400), "launch_us: is 10"),
         (FAULT % "{architectures: [sm_90], source: assumed}", "faults.mine: has no rule"),
         (FAULT % "{architectures: [], source: assumed, min_n: 2, since: 2.0.0, fixed: 1.0.0}", "since is 2.0.0"),
+        (LAYOUT % "{multiples: [0, 4]}", r"tiled_128x4: multiples is \[0, 4\]; wanted numbers from 1"),
+        (LAYOUT % "{multiples: [64, 4]}", "wanted whole tiles of 128 rows"),
+        (LAYOUT % "{order: row_major}", "wanted digits if it is 'tiled'"),
+        (LAYOUT % "{digits: [row, col]}", "a digit is 'col'"),
+        (LAYOUT % "{digits: [row]}", "make up the column once"),
+        (LAYOUT % "{digits: [row/128, row%32, column]}", "make up the row once"),
+        (LAYOUT % "{digits: [row, row, column]}", "make up the row once"),
+        ("libraries: {hipblaslt: {spare_handles: 0}}", "spare_handles: is 0"),
         ("format_version: 2", "format_version: is 2; this release reads 1"),
         ("speed: {}\nspeed: {}", "line 2: .*'speed' is repeated"),
         ("speed:\n\tlaunch_us: 1", "line 2: not valid YAML"),

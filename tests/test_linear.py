@@ -34,7 +34,7 @@ def test_ragged_quantised_activations(target, recipe, shape, n):
 @pytest.mark.parametrize("m", [5, 260])
 def test_ragged_wide_activations(target, recipe, dtype, m):
     x, weight = randn(m, 200, dtype=dtype, device=target.device), scaled((23, 200), RECIPES[recipe][1], target.device)
-    if target.backend == "cublaslt" or (target.backend == "widen" and dtype != BF16):
+    if target.is_library or (target.backend == "widen" and dtype != BF16):
         with pytest.raises(gb.UnsupportedError):
             target.linear(x, weight, activations="none")
         return
@@ -114,7 +114,7 @@ def test_autocast_changes_nothing(device):
     assert_product(result, x, weight.T, precision="exact")
 
 
-def test_preparing_e8m0_blocks_keeps_the_widened_route(any_gpu):
-    weight = gb.prepare(scaled((130, 256), "128x128", any_gpu, scale_dtype=E8M0))
-    x = randn(8, 256, dtype=BF16, device=any_gpu)
+def test_preparing_e8m0_blocks_keeps_the_widened_route(hopper):
+    weight = gb.prepare(scaled((130, 256), "128x128", hopper, scale_dtype=E8M0))
+    x = randn(8, 256, dtype=BF16, device=hopper)
     assert_product(gb.linear(x, weight, activations="none", backend="widen"), x, weight.T)

@@ -5,14 +5,24 @@ import random
 
 import pytest
 import torch
+from support.machines import LIBRARY_RECIPES, library_multiplies
 from support.operands import LAYOUTS, bits, pair, poison, randn, rebuilt, relaid, scaled, storage_bytes
 from support.oracle import E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, E8M0, RECIPES, assert_product, assert_same, values
 
 import gemm_backends as gb
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
-RAGGED = [(1, 1, 1), (1, 40, 256), (33, 1, 256), (5, 9, 1), (17, 15, 1368), (3, 136, 200), (261, 130, 144)]
-REGULAR = [(32, 16, 128), (12, 264, 384), (132, 136, 640)]
+RAGGED = [
+    (1, 1, 1),
+    (1, 40, 256),
+    (33, 1, 256),
+    (5, 9, 1),
+    (17, 15, 1368),
+    (3, 136, 200),
+    (261, 130, 144),
+    (17, 48, 160),
+]
+REGULAR = [(16, 16, 128), (32, 16, 128), (12, 264, 384), (132, 136, 640)]
 
 
 def refusal_if(refused):
@@ -32,6 +42,17 @@ def test_regular_shapes(target, recipe, shape):
     a, w = pair(*shape, recipe, target.device)
     assert_product(target.matmul(a, w.T, out_dtype=F32), a, w.T)
     assert_product(target.matmul(a, gb.prepare(w).T, out_dtype=F32), a, w.T)
+
+
+@pytest.mark.parametrize("scalings", [*RECIPES, ("128x128", "128x128"), ("1x128", "tensorwise")], ids=str)
+@pytest.mark.parametrize("precision, k", [("high", 400), ("fast", 136)])
+def test_ragged_tiles_of_the_large_kernel(hopper, scalings, precision, k):
+    m, n = (1700, 1331) if hopper == "cuda" else (300, 137)  # more tiles than multiprocessors
+    a, w = pair(m, n, k, scalings, hopper)
+    bias, before = randn(n, dtype=BF16, device=hopper), randn(m, n, device=hopper)
+    options = {"bias": bias, "out": before.clone(), "accumulate": True, "precision": precision, "backend": "triton"}
+    assert (gb.explain_matmul(a, w.T, **options).route.name == "large") == (scalings != "mxfp8")
+    assert_product(gb.matmul(a, w.T, **options), a, w.T, bias, before, precision=precision)
 
 
 @pytest.mark.parametrize("shape", [(0, 8, 32), (4, 0, 32), (4, 8, 0), (0, 0, 0)], ids=str)
@@ -62,7 +83,7 @@ def test_leading_axes(target, recipe, leading, m):
 @pytest.mark.parametrize("m", [8, 260])
 def test_precisions(target, recipe, precision, m):
     a, w = pair(m, 24, 1024, recipe, target.device)
-    with refusal_if(target.backend == "cublaslt" and precision == "exact"):
+    with refusal_if(target.is_library and precision == "exact"):
         assert_product(target.matmul(a, w.T, out_dtype=F32, precision=precision), a, w.T, precision=precision)
 
 
@@ -101,7 +122,7 @@ def test_the_output_is_rounded_once(target, recipe, n, addend):
 )
 def test_encodings(target, recipe, dtypes):
     a, w = pair(20, 24, 256, recipe, target.device, dtypes)
-    with refusal_if(target.backend == "cublaslt" and set(dtypes) != {E4M3, E5M2}):
+    with refusal_if(target.is_library and not library_multiplies(target.architecture, recipe, dtypes)):
         assert_product(target.matmul(a, w.T, out_dtype=F32), a, w.T)
 
 
@@ -172,7 +193,11 @@ FINE = [("mxfp8", "128x128"), ("rowwise", "mxfp8"), ((1, 64), (64, 64)), ((1, 16
 @pytest.mark.parametrize("scalings", MIXED + FINE, ids=str)
 def test_any_pair_of_blocks(target, scalings, scale_dtype):
     a, w = pair(131, 140, 400, scalings, target.device, leading=(2,), scale_dtype=scale_dtype)
-    refused = {"cublaslt": scalings in FINE, "widen": scale_dtype == F32}.get(target.backend)
+    refused = target.backend == "widen" and scale_dtype == F32
+    if target.is_library:
+        recipes = LIBRARY_RECIPES[target.architecture]
+        as_mxfp8 = "mxfp8" in recipes and scale_dtype == E8M0 and scalings not in FINE[-2:]
+        refused = not (scalings in MIXED[:2] or ("blockwise" in recipes and scalings in MIXED) or as_mxfp8)
     with refusal_if(refused):
         assert_product(target.matmul(a, w.T, out_dtype=F32), a, w.T)
 
@@ -191,7 +216,8 @@ def test_a_prepared_weight_serves_any_partner_and_either_side(device, scalings, 
 def test_slices_through_blocks(target):
     a, w = pair(40, 300, 512, "blockwise", target.device, scale_dtype=E8M0)
     a, w = a[3:, 128:], w[192:, 128:]
-    assert_product(target.matmul(a, w.T, out_dtype=F32), a, w.T)
+    with refusal_if(target.is_library and len(LIBRARY_RECIPES[target.architecture]) == 2):  # it has no blocks at all
+        assert_product(target.matmul(a, w.T, out_dtype=F32), a, w.T)
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -2,13 +2,19 @@
 
 import pytest
 import torch
+from support.machines import GFX1250_MXFP8
 from support.operands import pair, randn, rebuilt, relaid, scaled
-from support.oracle import E5M2, assert_product
+from support.oracle import E4M3, E4M3_FNUZ, E5M2, assert_product
 
 import gemm_backends as gb
 from gemm_backends import _cache
 
 F32, BF16 = torch.float32, torch.bfloat16
+
+
+@pytest.fixture
+def stand_in(emulate):
+    return emulate("sm_90", triton=False)
 
 
 def plan(*size_and_recipe, **options):
@@ -21,7 +27,7 @@ def test_regular_products_go_straight_to_the_library(recipe, size):
     found = plan(*size, recipe)
     assert (found.backend, found.route.name, found.padded_shape) == ("cublaslt", recipe, size)
     assert found.describe_steps() == []
-    assert set(found.rejected) == {"widen", "triton", "reference"}
+    assert set(found.rejected) == {"hipblaslt", "widen", "triton", "reference"}
 
 
 @pytest.mark.parametrize(
@@ -63,10 +69,50 @@ def test_what_the_library_refuses_runs_elsewhere(recipe, options, reason, backen
         plan(4096, 4096, 4096, recipe, backend="cublaslt", **options)
 
 
-@pytest.mark.parametrize("architecture", ["gfx950", "sm_75"])
-def test_an_unlisted_architecture_gets_the_portable_kernels(architecture):
+@pytest.mark.parametrize("architecture", ["gfx1100", "sm_75", "sm_80", "sm_86", "gfx90a"])
+def test_an_architecture_with_no_library_gets_the_portable_kernels(architecture):
     assert gb.explain(17, 48, 160, "mxfp8", device=architecture).backend == "triton"
     assert gb.available_backends(architecture) == ["triton", "reference"]
+
+
+@pytest.mark.parametrize(
+    "architecture, backend, padded",
+    [
+        ("gfx950", "hipblaslt", (32, 48, 256)),
+        *((name, "cublaslt", (17, 48, 160)) for name in ("sm_100", "sm_103", "sm_120")),
+    ],
+)
+def test_native_mxfp8(architecture, backend, padded):
+    assert gb.explain(17, 48, 160, "mxfp8", device=architecture, backend=backend).padded_shape == padded
+    large = gb.explain(4096, 2880, 2880, "mxfp8", device=architecture, prepared=True)
+    assert large.backend == backend and "known-answer check" in str(large)
+    assert not any(step.startswith("b:") for step in large.describe_steps())
+
+
+@pytest.mark.parametrize(
+    "architecture, recipe, options, title",
+    [
+        ("sm_89", "tensorwise", {}, "cublaslt (tensorwise)"),
+        ("sm_89", "rowwise", {}, "cublaslt (rescaled)"),
+        ("sm_100", "rowwise", {}, "cublaslt (rescaled)"),
+        ("sm_100", "blockwise", {}, "triton (large)"),
+        ("gfx942", "rowwise", {}, "hipblaslt (rowwise)"),
+        ("gfx942", "rowwise", {"out_dtype": F32}, "hipblaslt (rescaled)"),
+        ("gfx942", "rowwise", {"a_dtype": E4M3, "b_dtype": E4M3}, "hipblaslt (rowwise)"),
+        ("gfx942", "blockwise", {"a_dtype": E4M3, "b_dtype": E4M3}, "triton (fnuz)"),
+        ("gfx950", "tensorwise", {"a_dtype": E5M2, "b_dtype": E5M2}, "hipblaslt (tensorwise)"),
+        ("gfx950", "tensorwise", {"b_dtype": E4M3_FNUZ}, "triton (aligned)"),
+        ("gfx950", "tensorwise", {"b_dtype": E4M3_FNUZ, "prepared": True}, "hipblaslt (tensorwise)"),
+    ],
+)
+def test_routes_on_other_architectures(architecture, recipe, options, title):
+    assert gb.explain(4096, 4096, 4096, recipe, device=architecture, **options).title == title
+
+
+def test_a_layout_that_is_in_doubt_is_not_used_unless_an_overlay_asks(overlay):
+    assert "turn its mxfp8 product off" in gb.explain(4096, 4096, 4096, "mxfp8", device="gfx1250").rejected["hipblaslt"]
+    overlay(GFX1250_MXFP8.read_text())
+    assert gb.explain(4096, 4096, 4096, "mxfp8", device="gfx1250").backend == "hipblaslt"
 
 
 def test_the_cpu_has_the_reference_alone():
@@ -90,8 +136,8 @@ def test_linear_quantises_straight_into_the_padded_layout(stand_in):
     assert steps == ["x: quantise to 1x128, straight into the padded layout"]
 
 
-def test_auto_keeps_activations_wide_where_quantising_gains_nothing(any_gpu):
-    x, weight = randn(512, 256, dtype=BF16, device=any_gpu), scaled((256, 256), "mxfp8", any_gpu)
+def test_auto_keeps_activations_wide_where_quantising_gains_nothing(hopper):
+    x, weight = randn(512, 256, dtype=BF16, device=hopper), scaled((256, 256), "mxfp8", hopper)
     assert gb.explain_linear(x, weight).describe_steps()[0] == "x: stays wide"
 
 
@@ -99,10 +145,10 @@ def test_bias_and_accumulation_are_fused_and_the_algorithm_is_cached(stand_in):
     a, w = pair(8, 16, 512, "rowwise")
     options = {"bias": randn(16, dtype=BF16), "out": torch.zeros(8, 16), "accumulate": True, "backend": "cublaslt"}
     assert gb.explain_matmul(a, w.T, **options).describe_steps() == []
-    before = stand_in("products").value, stand_in("heuristics").value
+    before = stand_in["products"], stand_in["heuristics"]
     for _ in range(3):
         gb.matmul(a, w.T, **options)
-    assert (stand_in("products").value, stand_in("heuristics").value) == (before[0] + 3, before[1] + 1)
+    assert (stand_in["products"], stand_in["heuristics"]) == (before[0] + 3, before[1] + 1)
 
 
 @pytest.mark.parametrize(
@@ -110,13 +156,13 @@ def test_bias_and_accumulation_are_fused_and_the_algorithm_is_cached(stand_in):
 )
 def test_fast_accumulation_only_on_request(stand_in, recipe, precision, fast):
     a, w = pair(8, 16, 256, recipe)
-    before = stand_in("fast_products").value
+    before = stand_in["fast_products"]
     gb.matmul(a, w.T, precision=precision, backend="cublaslt")
-    assert stand_in("fast_products").value - before == fast
+    assert stand_in["fast_products"] - before == fast
 
 
 def test_a_library_with_no_kernel_falls_back_aloud_unless_it_was_named(stand_in):
-    stand_in("has_no_kernels").value = 1
+    stand_in["has_no_kernels"] = 1
     a, w = pair(8, 16, 256, "rowwise")
     with pytest.warns(UserWarning, match="passes over cublaslt"):
         assert_product(gb.matmul(a, w.T), a, w.T)
@@ -125,17 +171,13 @@ def test_a_library_with_no_kernel_falls_back_aloud_unless_it_was_named(stand_in)
         gb.matmul(a, w.T, backend="cublaslt")
 
 
+_ONE_COLUMN = (
+    "targets: {sm_90: {products: {rowwise: {multiples: {n: 1}}}}}, faults: {single_column_with_vector_scales: %s}"
+)
+# A product, then limits under which its fault's entry keeps it right, then the same without that entry.
 _FAULTS = {
-    "one column": (
-        (8, 1, 256, "rowwise"),
-        "targets: {sm_90: {products: {rowwise: {multiples: {n: 1}}}}}",
-        "faults: {single_column_with_vector_scales: {architectures: []}}",
-    ),
-    "uneven split": (
-        (8, 8, 17 * 128 + 16, "tensorwise"),
-        "",
-        "faults: {algorithm_66_uneven_split_k: {fixed: 13.0.0}}",
-    ),
+    "one column": ((8, 1, 256, "rowwise"), _ONE_COLUMN % "{min_n: 4}", _ONE_COLUMN % "{architectures: []}"),
+    "uneven split": ((8, 8, 17 * 128 + 16, "tensorwise"), "", "faults: {algorithm_66_uneven_split_k: {fixed: 13.0.0}}"),
     "unpadded grid": (
         (132, 264, 384, "blockwise"),
         "",
@@ -146,12 +188,12 @@ _FAULTS = {
 
 @pytest.mark.parametrize("name", _FAULTS)
 def test_each_silent_fault_is_kept_out_by_its_entry_in_the_limits(stand_in, overlay, name):
-    size_and_recipe, setting, without_the_rule = _FAULTS[name]
+    size_and_recipe, with_the_rule, without_the_rule = _FAULTS[name]
     a, w = pair(*size_and_recipe)
     w = rebuilt(w, scale=torch.cat([w.scale, w.scale])[: len(w.scale)])  # keeps a stray read inside the buffer
-    overlay(f"libraries: {{cublaslt: {{{setting}}}}}")
+    overlay(f"libraries: {{cublaslt: {{{with_the_rule}}}}}")
     assert_product(gb.matmul(a, w.T, out_dtype=F32, backend="cublaslt"), a, w.T)
-    overlay(f"libraries: {{cublaslt: {{{', '.join(filter(None, (setting, without_the_rule)))}}}}}")
+    overlay(f"libraries: {{cublaslt: {{{without_the_rule}}}}}")
     with pytest.raises(AssertionError, match="row error"):
         assert_product(gb.matmul(a, w.T, out_dtype=F32, backend="cublaslt"), a, w.T)
 

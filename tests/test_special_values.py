@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.machines import LIBRARY_RECIPES, library_multiplies
 from support.operands import bits, pair, randn, rebuilt
 from support.oracle import (
     BLOCKS,
@@ -36,12 +37,15 @@ def test_all_256_bytes(target, recipe, dtype, side):
     ones = torch.ones(8, 32).to(E4M3)
     parts = (every.view(dtype), ones) if side == "a" else (ones, every.view(dtype))
     a, w = (with_unit_scales(part.to(target.device), s) for part, s in zip(parts, RECIPES[recipe], strict=True))
-    if target.backend == "cublaslt" and dtype not in (E4M3, E5M2):
-        with pytest.raises(gb.UnsupportedError, match="fnuz"):
+    if target.is_library and not library_multiplies(target.architecture, recipe, (dtype, E4M3)):
+        with pytest.raises(gb.UnsupportedError, match="does not multiply"):
             target.matmul(a, w.T)
         return
-    result = target.matmul(a, w.T, out_dtype=F32)
-    assert_same((result if side == "a" else result.T).double(), table(dtype)[:, None].expand(256, 8))
+    for weight in (w, gb.prepare(w)):
+        result, wanted = target.matmul(a, weight.T, out_dtype=F32), table(dtype)[:, None].expand(256, 8)
+        if target.architecture == "gfx942":  # FNUZ has no infinity
+            result, wanted = (values.where(values.isfinite(), torch.nan) for values in (result, wanted))
+        assert_same((result if side == "a" else result.T).double(), wanted)
 
 
 @pytest.mark.parametrize("shape", [(8, 16, 256), (7, 13, 200)], ids=str)
@@ -96,10 +100,11 @@ def test_huge_scales_against_tiny_ones(target, recipe, shift):
 @pytest.mark.parametrize("bytes_", [(0, 254), (254, 0), (1, 250), (17, 239), (18, 238)], ids=str)
 @pytest.mark.parametrize("accumulate", [False, True])
 def test_e8m0_scales_beyond_what_bf16_holds(target, bytes_, accumulate):
-    a, w = pair(70, 72, 96, "mxfp8", target.device, dtypes=(E4M3, E5M2))
+    dtypes = (E4M3, E5M2) if library_multiplies(target.architecture, "mxfp8", (E4M3, E5M2)) else (E4M3, E4M3)
+    a, w = pair(70, 72, 96, "mxfp8", target.device, dtypes)
     bits(a.scale)[:, 1], bits(w.scale)[:, 1] = bytes_
     bits(a.scale)[:, 2] = 100  # leaves the extreme blocks as the largest terms
-    if target.backend == "cublaslt":
+    if target.is_library and "mxfp8" not in LIBRARY_RECIPES[target.architecture]:
         with pytest.raises(gb.UnsupportedError, match="no mode"):
             target.matmul(a, w.T)
         return
@@ -110,11 +115,11 @@ def test_e8m0_scales_beyond_what_bf16_holds(target, bytes_, accumulate):
 
 @pytest.mark.parametrize("backend", ["triton", "widen"])
 @pytest.mark.parametrize("dtype", FORMATS, ids=str)
-def test_all_256_bytes_on_a_card_without_fp8(any_gpu, overlay, backend, dtype):
+def test_all_256_bytes_on_a_card_without_fp8(hopper, overlay, backend, dtype):
     overlay("architectures: {sm_90: {converts: [], multiplies: []}}")
     every = torch.zeros(256, 32, dtype=torch.uint8)
     every[:, 0] = torch.arange(256)
-    a, w = (with_unit_scales(t.to(any_gpu), "mxfp8") for t in (every.view(dtype), torch.ones(8, 32).to(dtype)))
+    a, w = (with_unit_scales(t.to(hopper), "mxfp8") for t in (every.view(dtype), torch.ones(8, 32).to(dtype)))
     assert_same(gb.matmul(a, w.T, out_dtype=F32, backend=backend)[:, 0].double(), table(dtype))
 
 

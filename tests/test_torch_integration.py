@@ -110,8 +110,8 @@ def test_meta_tensors():
         assert (result.shape, result.device.type) == ((3, 5, 7), "meta")
 
 
-def test_two_threads(target, recipe, request):
-    if "emulated" in request.node.name:
+def test_two_threads(target, recipe):
+    if target.machine:
         pytest.skip("Triton's interpreter is not thread-safe")
     problems = [(*pair(16, 64, 2048, recipe, target.device), randn(64, dtype=BF16, device=target.device)) for _ in "ab"]
     on_gpu = target.device == "cuda"

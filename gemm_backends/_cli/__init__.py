@@ -7,6 +7,7 @@ import typer
 from gemm_backends._cli.bench import bench
 from gemm_backends._cli.explain import explain
 from gemm_backends._cli.info import info
+from gemm_backends._cli.selftest import selftest
 from gemm_backends._errors import UnsupportedError
 
 app = typer.Typer(
@@ -15,7 +16,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (info, explain, bench):
+for _command in (info, explain, bench, selftest):
     app.command()(_command)
 
 

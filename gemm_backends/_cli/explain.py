@@ -62,6 +62,7 @@ def explain(
             "route": plan.route.name,
             "padded_shape": list(plan.padded_shape),
             "steps": plan.describe_steps(),
+            "notes": list(plan.remarks),
             "rejected": dict(plan.rejected),
         }
     )

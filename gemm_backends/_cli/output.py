@@ -1,8 +1,11 @@
 """Options and printing that the commands share."""
 
+import contextlib
 import json
 import math
+import os
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -23,6 +26,18 @@ _PIPED_WIDTH = 200  # rich would fold tables at 80 columns when it finds no term
 
 def print_json(report: Any) -> None:
     print(json.dumps(_finite(report), indent=2))
+
+
+def write_json(report: Any, path: Path) -> None:
+    """Replaces the file whole, or not at all."""
+    draft = path.parent / f".{path.name}.{os.getpid()}"
+    try:
+        draft.write_text(json.dumps(_finite(report), indent=2) + "\n")
+        draft.replace(path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise ValueError(f"'{path}' cannot be written: {error.strerror}") from error
 
 
 def _finite(value: Any) -> Any:

@@ -6,15 +6,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gemm_backends._blocks import WHOLE, ceil_div, effective_block
+from gemm_backends._blocks import ceil_div
 from gemm_backends._device import Device
 from gemm_backends._encodings import as_bits
-from gemm_backends._kernels.codec import LEAST_NORMAL, codec_of, decode, scale_value
+from gemm_backends._kernels.codec import codec_of, decode, scale_value
 from gemm_backends._kernels.grid import block_of, offsets, span, tiles_along, within
-from gemm_backends._kernels.tiles import PROMOTION_INTERVAL, GemmTiles
+from gemm_backends._kernels.sums import outer, promoted, row_scales, scale_total, striped, write
+from gemm_backends._kernels.tiles import GemmTiles, scale_walk, summing
 from gemm_backends._problem import Operand, Problem
 
-_TILES_PER_STRIPE = tl.constexpr(8)  # neighbouring programs share operands in the cache
 _FLAGS_PER_LOAD = tl.constexpr(8192)
 
 
@@ -25,21 +25,6 @@ def _any_flag(flags: tl.tensor, count: tl.tensor) -> tl.tensor:
         index = start + tl.arange(0, _FLAGS_PER_LOAD)
         seen |= tl.load(flags + index, index < count, other=0)
     return tl.max(seen) != 0
-
-
-@triton.jit
-def _row_scales(
-    scale: tl.tensor,
-    tile: tl.tensor,
-    count: tl.tensor,
-    block_rows: tl.tensor,
-    stride: tl.tensor,
-    TILE: tl.constexpr,
-    SHARED: tl.constexpr,
-) -> tl.tensor:
-    """Pointers to the first scale of each row of a tile; a single pointer if the rows share their scales."""
-    rows = tile.to(tl.int64) * TILE if SHARED else tl.minimum(span(tile, TILE, 1), count - 1)
-    return scale + rows // block_rows * stride
 
 
 @triton.jit
@@ -55,25 +40,6 @@ def _load_operand(
     if tile.dtype == tl.uint8:
         tile = decode(tile, DOT, MANTISSA, FNUZ, HARDWARE)
     return tile
-
-
-@triton.jit
-def _outer(a_scale: tl.tensor, b_scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Scales shaped to broadcast against a tile of sums."""
-    if len(a_scale.shape) == 1:
-        a_scale = a_scale[:, None]
-    if len(b_scale.shape) == 1:
-        b_scale = b_scale[None, :]
-    return a_scale, b_scale
-
-
-@triton.jit
-def _scale_total(sums: tl.tensor, a_scale: tl.tensor, b_scale: tl.tensor) -> tl.tensor:
-    """A huge scale and a tiny one must cancel before they meet a sum; two huge or two tiny ones meet it in turn."""
-    a_scale, b_scale = _outer(a_scale, b_scale)
-    both = a_scale * b_scale
-    in_range = (tl.abs(both) >= LEAST_NORMAL) & (tl.abs(both) < float("inf"))
-    return tl.where(in_range, sums * both, sums * a_scale * b_scale)
 
 
 @triton.jit
@@ -131,21 +97,17 @@ def gemm_kernel(
     TILE_K: tl.constexpr,
     DOT: tl.constexpr,
     FLOAT32_DOT: tl.constexpr,
-    SCALING: tl.constexpr,
-    PROMOTE_EVERY: tl.constexpr,
+    SUMMING: tl.constexpr,
+    GAIN: tl.constexpr,
     ACCUMULATE: tl.constexpr,
 ) -> None:
-    """SCALING says what the scales multiply: the "operands", each "partial" sum, or the "total"."""
     down, across = tiles_along(m, TILE_M), tiles_along(n, TILE_N)
     tile_count = down * across
     if flags is not None:
         tile_count = tl.where(_any_flag(flags, flag_count), tile_count, 0)
 
     for tile in range(tl.program_id(0), tile_count, tl.num_programs(0)):
-        stripe_top = tile // across // _TILES_PER_STRIPE * _TILES_PER_STRIPE
-        stripe_height = tl.minimum(down - stripe_top, _TILES_PER_STRIPE)
-        place = tile - stripe_top * across
-        i, j = stripe_top + place % stripe_height, place // stripe_height
+        i, j = striped(tile, down, across, 8)
         rows, columns = span(i, TILE_M, 1), span(j, TILE_N, 1)
 
         along = tl.arange(0, TILE_K).to(tl.int64)
@@ -153,10 +115,10 @@ def gemm_kernel(
         b_pointers = b + offsets(along, b_k_stride, columns, b_row_stride)
         a_factor, b_factor = tl.full((), 1.0, tl.float32), tl.full((), 1.0, tl.float32)
         if a_scale is not None:
-            a_scales = _row_scales(a_scale, i, m, a_block_rows, a_scale_row_stride, TILE_M, A_SHARED)
+            a_scales = row_scales(a_scale, i, m, a_block_rows, a_scale_row_stride, TILE_M, A_SHARED)
             a_factor = scale_value(tl.load(a_scales))
         if b_scale is not None:
-            b_scales = _row_scales(b_scale, j, n, b_block_rows, b_scale_row_stride, TILE_N, B_SHARED)
+            b_scales = row_scales(b_scale, j, n, b_block_rows, b_scale_row_stride, TILE_N, B_SHARED)
             b_factor = scale_value(tl.load(b_scales))
 
         sums = tl.zeros((TILE_M, TILE_N), tl.float32)
@@ -173,7 +135,7 @@ def gemm_kernel(
                 B_FNUZ,
                 B_HARDWARE,
             )
-            if SCALING == "operands":
+            if SUMMING == "folded":
                 inside = tl.minimum(start + along, k - 1)
                 if a_scale is not None and A_BLOCK_K > 0:
                     a_steps = (inside // A_BLOCK_K * a_scale_k_stride)[None, :]
@@ -182,34 +144,29 @@ def gemm_kernel(
                     b_steps = (inside // B_BLOCK_K * b_scale_k_stride)[:, None]
                     right *= scale_value(tl.load(b_steps + (b_scales if B_SHARED else b_scales[None, :])))
                 sums = _folded_dot(left, right, sums, DOT, FLOAT32_DOT)
-            elif SCALING == "partial":
+            elif SUMMING == "scaled":
                 a_now, b_now = a_factor, b_factor
                 if a_scale is not None and A_BLOCK_K > 0:
                     a_now = scale_value(tl.load(a_scales + block_of(start, A_BLOCK_K) * a_scale_k_stride))
                 if b_scale is not None and B_BLOCK_K > 0:
                     b_now = scale_value(tl.load(b_scales + block_of(start, B_BLOCK_K) * b_scale_k_stride))
-                a_now, b_now = _outer(a_now, b_now)
+                a_now, b_now = outer(a_now, b_now)
                 sums += tl.dot(left, right, input_precision=FLOAT32_DOT) * (a_now * b_now)
-            elif DOT is not None:
-                # 16-bit tensor cores truncate as they sum. The compiler cannot see that this factor is one, and so
-                # leaves the running sum outside them.
-                sums += tl.dot(left, right) * tl.where(tl.num_programs(0) > 0, 1.0, 0.0)
+            elif SUMMING == "promoted":
+                sums += promoted(tl.dot(left, right))
             else:
-                sums = tl.dot(left, right, sums, max_num_imprecise_acc=PROMOTE_EVERY)
+                sums = tl.dot(left, right, sums, max_num_imprecise_acc=TILE_K if SUMMING == "compiler" else None)
 
-        if SCALING != "partial":  # the scales that do not change along K
-            sums = _scale_total(
+        if SUMMING != "scaled":  # the scales that do not change along K
+            sums = scale_total(
                 sums,
                 a_factor if A_BLOCK_K < 0 else tl.full((), 1.0, tl.float32),
                 b_factor if B_BLOCK_K < 0 else tl.full((), 1.0, tl.float32),
             )
-        wanted = within(rows, m, columns, n)
-        if bias is not None:
-            sums += tl.load(bias + offsets(rows, bias_m_stride, columns, bias_n_stride), wanted).to(tl.float32)
-        out_pointers = out + offsets(rows, out_m_stride, columns, out_n_stride)
-        if ACCUMULATE:
-            sums += tl.load(out_pointers, wanted).to(tl.float32)
-        tl.store(out_pointers, sums.to(out.dtype.element_ty), wanted)
+        write(
+            sums, rows, m, columns, n, out, out_m_stride, out_n_stride, bias, bias_m_stride, bias_n_stride, GAIN,
+            ACCUMULATE,
+        )  # fmt: skip
 
 
 class Launch(Protocol):
@@ -231,19 +188,16 @@ def bind(problem: Problem, tile: GemmTiles, device: Device) -> Launch:
     bias_stride = problem.bias.strides[1] if problem.bias else 0
     a_numbers, a_constants = _describe(problem.a, tile.m, device)
     b_numbers, b_constants = _describe(problem.b, tile.n, device)
-    a_numbers += (problem.out.strides[0], 0)
+    a_numbers += (problem.out.strides[0], None)
     b_numbers += (problem.out.strides[1], bias_stride)
 
-    scaled_along_k = any(effective_block(side.block, side.data.shape)[1] != WHOLE for side in (problem.a, problem.b))
-    # Wide activations can be large, so their sums are scaled down at every step.
-    scaling = "operands" if tile.fold else "partial" if scaled_along_k or problem.a.scale is None else "total"
     constants = (
         *(b_constants + a_constants if tile.swap else a_constants + b_constants),
         tile.k,
         None if tile.dot == "float8" else getattr(tl, tile.dot),
         "ieee" if problem.precision == "exact" or tile.dot != "float32" else device.facts.float32_dot,
-        scaling,
-        PROMOTION_INTERVAL if tile.dot == "float8" and scaling == "total" and problem.precision != "fast" else None,
+        summing(problem, tile, device),
+        problem.gain,
         problem.accumulate,
     )
     tile_count = ceil_div(problem.m, tile.m) * ceil_div(problem.n, tile.n)
@@ -273,11 +227,8 @@ def bind(problem: Problem, tile: GemmTiles, device: Device) -> Launch:
     return launch
 
 
-def _describe(operand: Operand, tile_rows: int, device: Device) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _describe(operand: Operand, tile_rows: int, device: Device) -> tuple[tuple[int | None, ...], tuple[int, ...]]:
     """One operand's run-time and compile-time arguments."""
-    rows = operand.data.shape[0]
-    block_rows, block_k = effective_block(operand.block, operand.data.shape)
-    shared = block_rows == WHOLE or block_rows % tile_rows == 0
-    scale_strides = operand.scale.strides if operand.scale else (0, 0)
-    numbers = (rows, *operand.data.strides, rows if block_rows == WHOLE else block_rows, *scale_strides)
-    return numbers, (tile_rows, block_k, shared, *codec_of(operand.data.dtype, device))
+    walk = scale_walk(operand, tile_rows)
+    numbers = (operand.data.shape[0], *operand.data.strides, walk.block_rows, walk.row_stride, walk.k_stride)
+    return numbers, (tile_rows, walk.block_k, walk.shared, *codec_of(operand.data.dtype, device))

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from gemm_backends._blocks import WHOLE, Block, grid_shape, per_element
+from gemm_backends._blocks import Block, block_max, padded_to, per_element
 from gemm_backends._encodings import E8M0, E8M0_NAN, ENCODINGS, MIN_FLOAT32_SCALE, as_bits, scale_values
 
 # Added to an amax's bits, this carries into the exponent exactly when the significand exceeds FMAX's 1.75.
@@ -24,12 +24,12 @@ class Quantisation:
 
 def quantize_into(how: Quantisation, x: Tensor, given: Tensor | None, data: Tensor, scale: Tensor) -> None:
     """Fills `data` and `scale` from `x [G, R, C]`. Where they are larger than `x` needs, it is padded with zeros."""
-    x = _padded(x, data.shape, 0)
+    x = padded_to(x.float(), data.shape, 0)
     finite = x.isfinite()
     if given is None:
-        values = _scale_from_amax(_block_amax(torch.where(finite, x.abs(), 0), how.block), how)
+        values = _scale_from_amax(block_max(torch.where(finite, x.abs(), 0), how.block), how)
     else:
-        given = _padded(scale_values(given), scale.shape, 1)
+        given = padded_to(scale_values(given).float(), scale.shape, 1)
         values = _scale_from_amax(given.abs(), how) if how.source == "amax" else _given_scale(given, how)
     as_bits(scale).copy_(as_bits(values))
 
@@ -37,26 +37,6 @@ def quantize_into(how: Quantisation, x: Tensor, given: Tensor | None, data: Tens
     scaled = x * per_element(scale_values(values).reciprocal(), how.block, x.shape)
     codes = as_bits(scaled.clamp(-encoding.max_quantised, encoding.max_quantised).to(how.dtype))
     as_bits(data).copy_(torch.where(finite & ~scaled.isnan(), codes, encoding.nan_code))
-
-
-def _padded(values: Tensor, shape: tuple[int, ...], fill: float) -> Tensor:
-    """As float32. `torch.nn.functional.pad` refuses empty tensors in torch 2.8."""
-    if values.shape == shape:
-        return values.float()
-    padded = values.new_full(shape, fill, dtype=torch.float32)
-    padded[:, : values.shape[1], : values.shape[2]] = values
-    return padded
-
-
-def _block_amax(magnitudes: Tensor, block: Block) -> Tensor:
-    groups, rows, columns = magnitudes.shape
-    down, across = grid_shape((rows, columns), block)
-    height, width = (
-        max(1, extent if size == WHOLE else min(size, extent))
-        for size, extent in zip(block, (rows, columns), strict=True)
-    )
-    padded = _padded(magnitudes, (groups, down * height, across * width), 0)
-    return padded.reshape(groups, down, height, across, width).amax((2, 4))
 
 
 def _scale_from_amax(amax: Tensor, how: Quantisation) -> Tensor:

@@ -1,35 +1,42 @@
-"""Copies that pad a matrix or lay its scales out anew: one Triton launch on a GPU, plain torch elsewhere."""
+"""Copies that pad or re-encode a matrix, or lay scales out anew: one Triton launch on a GPU, plain torch elsewhere."""
 
 import torch
 from torch import Tensor
 
-from gemm_backends._blocks import Shape
+from gemm_backends._blocks import Shape, padded_to
 from gemm_backends._device import Device
-from gemm_backends._encodings import E8M0, E8M0_BIAS, as_bits, scale_values
+from gemm_backends._encodings import E8M0, as_bits, scale_values, twin_codes
+from gemm_backends._layouts import Tiling, untiled
 
 
-def copy_padded(source: Tensor, target: Tensor, device: Device) -> Tensor:
-    """Fills `target` with `source`, and with zeros beyond it."""
-    _relay(as_bits(source), as_bits(target), (1, 1), 0, device)
-    return target
+def copy_padded(source: Tensor, target: Tensor, device: Device, flag: Tensor | None = None) -> Tensor:
+    """Fills `target` with `source`, or with its `twin_codes`, and with zeros beyond it.
 
-
-def lay_out_scales(source: Tensor, target: Tensor, repeats: Shape, device: Device) -> Tensor:
-    """Fills `target` with each of `source`'s scales repeated, and with ones beyond them."""
-    _relay(as_bits(source), as_bits(target), repeats, E8M0_BIAS if target.dtype == E8M0 else 1, device)
-    return target
-
-
-def _relay(source: Tensor, target: Tensor, repeats: Shape, fill: int, device: Device) -> None:
+    `flag`, which needs Triton, is set to 1 if a FNUZ code has no twin.
+    """
     if device.has_triton:
         from gemm_backends._kernels import relay_triton
 
-        relay_triton.launch(source, target, repeats, fill)
-        return
-    if source.dtype != target.dtype:
-        source = scale_values(source.view(E8M0))
+        relay_triton.copy_padded(source, target, flag)
+    else:
+        codes = source if source.dtype == target.dtype else twin_codes(source, target.dtype)
+        as_bits(target).zero_()[: source.shape[0], : source.shape[1]] = as_bits(codes)
+    return target
+
+
+def lay_out_scales(source: Tensor, grid: Shape, target: Tensor, repeats: Shape, device: Device) -> Tensor:
+    """Fills the first `grid` of `target` with `source`'s scales, each repeated. Either may be tiled.
+
+    Beyond them float32 scales are ones, and E8M0 scales zero bytes, as the vendors ask.
+    """
+    fill = int(target.dtype != E8M0)
+    if device.has_triton:
+        from gemm_backends._kernels import relay_triton
+
+        relay_triton.lay_out_scales(source, grid, target, repeats, fill)
+        return target
+    values = as_bits(untiled(source)) if source.dtype == target.dtype else scale_values(untiled(source))
     for axis, count in enumerate(repeats):
-        if count > 1:
-            length = min(target.shape[axis], source.shape[axis] * count)
-            source = source.index_select(axis, torch.arange(length, device=source.device) // count)
-    target.fill_(fill)[: source.shape[0], : source.shape[1]] = source
+        values = values.index_select(axis, torch.arange(grid[axis], device=values.device) // count)
+    as_bits(target).copy_(padded_to(values, Tiling.of(target).grid, fill).reshape(target.shape))
+    return target

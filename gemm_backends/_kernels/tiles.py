@@ -2,17 +2,19 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 
-from gemm_backends._blocks import WHOLE, Block, Shape, common_size, effective_block
+from gemm_backends._blocks import WHOLE, Block, Shape, ceil_div, common_size, effective_block
 from gemm_backends._device import Device
-from gemm_backends._problem import Problem
+from gemm_backends._problem import Operand, Problem
 
 Dot = Literal["float8", "float16", "bfloat16", "float32"]
 
 PROMOTION_INTERVAL = 128  # FP8 tensor cores keep about 14 bits, so their sums move to float32 this often along K
+_SPARE_BYTES = 4096  # of shared memory, for barriers and scales
+_DECODE_ROWS = 256  # up to here the weight is the wide operand
 _MIN_DOT_K = 16
 _MIN_FP8_DOT_K = 32
 
@@ -49,15 +51,69 @@ def gemm_tiles(problem: Problem, device: Device) -> GemmTiles:
     dot, k, fold = _arithmetic(problem, device, exact=problem.precision == "exact")
     if dot == "float32":
         m, n, warps, swap = min(64, max(16, next_power_of_2(problem.m))), 64, 4, False
-    elif problem.m <= 256:
+    elif problem.m <= _DECODE_ROWS:
         m, n, warps, swap = 16 if problem.m <= 16 else 64, 64, 4, True
     else:
         m, n, warps, swap = 128, 128, 8, problem.a.scale is None
+    if device.facts.small_tiles:
+        m, n, k, warps = min(m, 64), min(n, 64), min(k, 32), 4
     stage_bytes = k * (m * problem.a.data.dtype.itemsize + n)
     # An operand that is converted passes through shared memory once more.
     spare_bytes = 0 if dot == "float8" else k * (m + n) * (8 if dot == "float32" else 2)
-    stages = (device.facts.shared_memory_kib * 1024 - spare_bytes - 4096) // stage_bytes
+    stages = (device.facts.shared_memory_kib * 1024 - spare_bytes - _SPARE_BYTES) // stage_bytes
     return GemmTiles(m, n, k, warps, max(1, min(stages, 6 if swap and m < 128 else 4)), dot, fold, swap)
+
+
+def large_gemm_tiles(problem: Problem, device: Device) -> GemmTiles | None:
+    """For `gemm_large`, or None where that cannot run."""
+    tile = GemmTiles(128, 128, PROMOTION_INTERVAL, 8, 3, "float8", fold=False, swap=False)
+    if (
+        device.facts.tensor_descriptors
+        and device.facts.shared_memory_kib * 1024 >= tile.stages * tile.k * (tile.m + tile.n) + _SPARE_BYTES
+        and _arithmetic(problem, device, exact=problem.precision == "exact")[:2] == (tile.dot, tile.k)
+        # A scale for each of the weight's rows at every step takes twice the registers.
+        and (summing(problem, tile, device) != "scaled" or scale_walk(problem.b, tile.n).shared)
+        and problem.m > _DECODE_ROWS
+        and ceil_div(problem.m, tile.m) * ceil_div(problem.n, tile.n) > device.multiprocessors  # each needs two
+        and max(problem.m, problem.n, problem.k) <= 2**31 - tile.m  # a descriptor's coordinates have 32 bits
+    ):
+        return tile
+    return None
+
+
+def summing(problem: Problem, tile: GemmTiles, device: Device) -> str:
+    """How a step's products join the running sums.
+
+    "folded": scaled operands go into the dot. "scaled": each step's partial sums are scaled, and added in float32.
+    Otherwise the total is scaled at the end, and partial sums are "promoted" to float32 by the kernel or by the
+    "compiler", or stay in the matrix unit and are "fast".
+    """
+    if tile.fold:
+        return "folded"
+    # Wide activations can be large, so their sums are scaled down at every step.
+    if problem.a.scale is None or any(scale_walk(side, 1).block_k != WHOLE for side in (problem.a, problem.b)):
+        return "scaled"
+    if tile.dot == "float8" and problem.precision == "fast":
+        return "fast"
+    return "compiler" if tile.dot == "float8" and device.facts.compiler_promotes else "promoted"
+
+
+class ScaleWalk(NamedTuple):
+    """How a kernel steps through an operand's scales."""
+
+    block_rows: int
+    row_stride: int
+    k_stride: int
+    block_k: int
+    shared: bool  # by all the rows of a tile
+
+
+def scale_walk(operand: Operand, tile_rows: int) -> ScaleWalk:
+    block_rows, block_k = effective_block(operand.block, operand.data.shape)
+    strides = operand.scale.strides if operand.scale else (0, 0)
+    if block_rows == WHOLE:
+        return ScaleWalk(operand.data.shape[0], *strides, block_k, True)
+    return ScaleWalk(block_rows, *strides, block_k, block_rows % tile_rows == 0)
 
 
 def guarded_gemm_tiles(problem: Problem, device: Device) -> GemmTiles:

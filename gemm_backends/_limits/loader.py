@@ -90,7 +90,7 @@ def _merge(base: Any, overlay: Any) -> Any:
 
 def _build(path: Path, tree: dict[Any, Any]) -> Limits:
     limits: Limits = _Place(path).convert(tree, Limits)
-    routes = ["triton", "triton.aligned", "triton.unaligned", "widen"]
+    routes = ["triton", "triton.aligned", "triton.unaligned", "triton.large", "triton.fnuz", "widen"]
     for name, library in limits.libraries.items():
         known = sorted({product for target in library.targets.values() for product in target.products})
         routes += [name, *(f"{name}.{product}" for product in known)]

@@ -5,8 +5,8 @@ from typing import Annotated, Literal, NamedTuple
 
 import torch
 
-from gemm_backends._blocks import Shape, round_up
-from gemm_backends._encodings import ENCODINGS, SCALE_DTYPES, WIDE_DTYPES
+from gemm_backends._encodings import ENCODINGS, SCALE_DTYPES, WIDE_DTYPES, Family
+from gemm_backends._layouts import ScaleLayout
 
 FORMAT_VERSION = 1
 
@@ -40,7 +40,7 @@ WideType = Annotated[torch.dtype, OneOf(WIDE_DTYPES)]
 OperandType = Annotated[torch.dtype, OneOf((*ENCODINGS, *WIDE_DTYPES))]
 SourceName = Annotated[str, NamesEntryOf("sources")]
 ArchitectureName = Annotated[str, NamesEntryOf("architectures")]
-LibraryName = Annotated[str, OneOf(("cublaslt",))]
+LibraryName = Annotated[str, OneOf(("cublaslt", "hipblaslt"))]
 ScaleModeName = Annotated[str, NamesEntryOf("scale_modes")]
 
 
@@ -61,12 +61,16 @@ class Source:
 
 @dataclass(frozen=True)
 class Architecture:
-    encodings: Literal["ocp", "fnuz"]
+    encodings: Family
     source: SourceName
+    title: str = ""  # the cards that have it
     converts: tuple[Fp8Type, ...] = ()  # from and to float32, in hardware, saturating and rounding to nearest even
     multiplies: tuple[Fp8Type, ...] = ()  # on its matrix units
     float32_dot: Literal["ieee", "tf32x3"] = "ieee"
     shared_memory_kib: Count = 48
+    small_tiles: bool = False  # Triton may not use its matrix units, and then takes minutes to compile a large tile
+    tensor_descriptors: bool = False  # it copies whole tiles to shared memory by itself
+    compiler_promotes: bool = False  # Triton can move its FP8 sums to float32 at a given interval
 
 
 @dataclass(frozen=True)
@@ -78,21 +82,6 @@ class Card:
     bandwidth_gb_s: Rate
     multiprocessors: Count
     source: SourceName
-
-
-@dataclass(frozen=True)
-class ScaleLayout:
-    """A dense array of scales, as large as the grid rounded up to `multiples`."""
-
-    order: Literal["row_major", "column_major"]
-    multiples: tuple[Count, Count]
-
-    def shape(self, grid: Shape) -> Shape:
-        return round_up(grid[0], self.multiples[0]), round_up(grid[1], self.multiples[1])
-
-    def strides(self, grid: Shape) -> Shape:
-        rows, columns = self.shape(grid)
-        return (columns, 1) if self.order == "row_major" else (1, rows)
 
 
 @dataclass(frozen=True)
@@ -124,6 +113,7 @@ class Product:
     fast_accumulation: bool
     source: SourceName
     enabled: bool = True
+    ignores_strides: bool = False  # of the operands and the output, which must therefore be dense
 
 
 @dataclass(frozen=True)
@@ -165,10 +155,11 @@ class Fault:
     min_n: Count | None = None
     max_stride_bytes: Count | None = None
     uneven_split: UnevenSplit | None = None
+    avoid_algorithm: Annotated[int, Range(0)] | None = None
 
     def __post_init__(self) -> None:
-        if not (self.min_n or self.max_stride_bytes or self.uneven_split):
-            raise ValueError("has no rule; wanted min_n, max_stride_bytes or uneven_split")
+        if not (self.min_n or self.max_stride_bytes or self.uneven_split or self.avoid_algorithm is not None):
+            raise ValueError("has no rule; wanted min_n, max_stride_bytes, uneven_split or avoid_algorithm")
         if self.since and self.fixed and self.since > self.fixed:
             raise ValueError(f"since is {self.since}; wanted a version no later than fixed, {self.fixed}")
 
@@ -180,12 +171,18 @@ class Fault:
             and (self.fixed is None or version < self.fixed)
         )
 
+    def rules_out(self, algorithm: int, splits: int, k: int) -> bool:
+        split = self.uneven_split
+        return algorithm == self.avoid_algorithm or (split is not None and split.affects(algorithm, splits, k))
+
 
 @dataclass(frozen=True)
 class Library:
     default_version: Version
     targets: dict[ArchitectureName, Target]
     faults: dict[str, Fault]
+    # If set, each stream has a handle of its own, and this many more are kept for captures, which cannot make one.
+    spare_handles: Annotated[int, Range(1, 64)] | None = None
 
 
 @dataclass(frozen=True)
@@ -193,12 +190,14 @@ class RouteSpeed:
     latency_us: Microseconds
     compute: Share
     bandwidth: Share
+    source: SourceName | None = None  # if not the table's
 
 
 @dataclass(frozen=True)
 class Speed:
     launch_us: Microseconds
     copy_share: Share
+    untuned_share: Share
     routes: dict[str, RouteSpeed]
     source: SourceName
 

@@ -9,7 +9,7 @@ from gemm_backends._blocks import RECIPES, Scaling, default_scale_dtype, parse_b
 from gemm_backends._device import DeviceLike, describe
 from gemm_backends._encodings import E4M3_OF_FAMILY, ENCODINGS, WIDE_DTYPES, check_dtype
 from gemm_backends._kernels.quantize_torch import Quantisation
-from gemm_backends._ops.linear import check_linear
+from gemm_backends._ops.linear import check_linear, linear_weight
 from gemm_backends._ops.linear_plan import plan_linear
 from gemm_backends._ops.matmul import check_matmul, describe_matmul
 from gemm_backends._ops.matrices import weight_storage
@@ -66,7 +66,13 @@ def explain(
     b = (prepare_for(weight, description) if prepared else weight).T
     output = check_matmul(a, b, bias, out_dtype, None, False, precision, backend)
     return describe_matmul(
-        a._stored, False, *weight_storage(b, False, precision == "exact"), output, precision, backend, description
+        a._stored,
+        False,
+        *weight_storage(b, False, a._stored.scale.dtype, precision),
+        output,
+        precision,
+        backend,
+        description,
     ).plan()
 
 
@@ -83,7 +89,7 @@ def explain_matmul(
 ) -> Plan:
     """The plan of `matmul` with these very arguments, strides and alignment included."""
     output = check_matmul(a, b, bias, out_dtype, out, accumulate, precision, backend)
-    right, flipped = weight_storage(b, False, precision == "exact")
+    right, flipped = weight_storage(b, False, a._stored.scale.dtype, precision)
     return describe_matmul(
         a._stored, a._transposed, right, flipped, output, precision, backend, describe(a.device)
     ).plan()
@@ -103,5 +109,5 @@ def explain_linear(
 ) -> Plan:
     """The plan of `linear` with these very arguments."""
     mode, given, output = check_linear(x, weight, bias, activations, input_scale, out_dtype, out, precision, backend)
-    stored, flipped = weight_storage(weight, True, mode == "none" or precision == "exact")
+    stored, flipped = linear_weight(weight, mode, given, precision)
     return plan_linear(x, mode, given, stored, flipped, output, precision, backend, describe(x.device)).explain()

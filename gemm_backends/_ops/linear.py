@@ -8,9 +8,11 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from gemm_backends import _vendor
-from gemm_backends._blocks import SCALINGS, Block, Scaling, grid_shape, paired_block, parse_block
-from gemm_backends._cache import Cache
+from gemm_backends._blocks import SCALINGS, Block, Scaling, default_scale_dtype, grid_shape, paired_block, parse_block
+from gemm_backends._cache import Bound, Cache
 from gemm_backends._device import describe
+from gemm_backends._encodings import E8M0
+from gemm_backends._layouts import untiled
 from gemm_backends._ops.checks import check_not_tracked, check_options, check_output
 from gemm_backends._ops.dispatch import (
     LIBRARY,
@@ -21,14 +23,14 @@ from gemm_backends._ops.dispatch import (
     with_e8m0,
     without_e8m0,
 )
-from gemm_backends._ops.linear_plan import RunLinear, plan_linear
+from gemm_backends._ops.linear_plan import plan_linear
 from gemm_backends._ops.matrices import weight_storage
-from gemm_backends._ops.product import Output
-from gemm_backends._ops.quantize import check_wide_input, checked_given
+from gemm_backends._ops.product import Output, run_cached
+from gemm_backends._ops.quantize import check_wide_input, checked_given, given_scale_dtype
 from gemm_backends._stored import Stored, signature
 from gemm_backends._tensor import ScaledTensor, check_device, check_scaled, check_tensor, wrap
 
-_runs: Cache[RunLinear] = Cache()
+_runs: Cache[Any] = Cache()
 
 
 def linear(
@@ -50,7 +52,7 @@ def linear(
     `input_scale` replaces the measured scale of `x`. The other arguments are those of `matmul`.
     """
     mode, given, output = check_linear(x, weight, bias, activations, input_scale, out_dtype, out, precision, backend)
-    stored, flipped = weight_storage(weight, True, mode == "none" or precision == "exact")
+    stored, flipped = linear_weight(weight, mode, given, precision)
     differentiable = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
     if forward_ad._current_level >= 0 and any(
         t is not None and forward_ad.unpack_dual(t).tangent is not None for t in (x, bias)
@@ -114,6 +116,14 @@ def check_linear(
     return block, checked_given("input_scale", input_scale, like, block), output
 
 
+def linear_weight(weight: ScaledTensor, mode: Block | str, given: Tensor | None, precision: str) -> tuple[Stored, bool]:
+    """`weight_storage` for the activations that `check_linear` found."""
+    if isinstance(mode, str):
+        return weight_storage(weight, True, E8M0 if mode == "auto" else None, precision)
+    partner = default_scale_dtype(mode) if given is None else given_scale_dtype(given)
+    return weight_storage(weight, True, partner, precision)
+
+
 def _run(
     x: Tensor,
     given: Tensor | None,
@@ -133,12 +143,14 @@ def _run(
     tensors = (x, given, data, scale, bias, out)
     activations = name if block is None else (block[0], block[1])
     key = (*map(signature, tensors), *weight_block, flipped, activations, precision, backend, shape[-1], dtype)
-    run = _runs.entries.get(key)
-    if run is None:
+
+    def bind() -> Bound[Any]:
         weight, output = Stored(data, scale, (weight_block[0], weight_block[1])), Output(tuple(shape), dtype, bias, out)
         plan = plan_linear(x, activations, given, weight, flipped, output, precision, backend, describe(x.device))
-        run = _runs.put(key, _vendor.on_device(x.device, plan.bind(x)))
-    return run(*tensors)
+        bound = plan.bind(x)
+        return Bound(_vendor.on_device(x.device, bound.run), bound.lasting)
+
+    return run_cached(_runs, key, bind, tensors)
 
 
 def _run_into(*arguments: Any) -> None:
@@ -161,7 +173,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         block = (ctx.block[0], ctx.block[1])
         if not ctx.flipped:  # leave out a prepared weight's padding
             down, across = grid_shape((n, ctx.k), block)
-            data, scale = data[:n, : ctx.k], scale[:down, :across]
+            data, scale = data[:n, : ctx.k], untiled(scale)[:down, :across]
         transpose = wrap(Stored(data, scale, block), transposed=not ctx.flipped)
         grads[0] = linear(grad, transpose, activations="none", out_dtype=ctx.x_dtype, precision=ctx.precision)
     if ctx.needs_input_grad[6]:

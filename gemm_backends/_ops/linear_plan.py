@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from gemm_backends._blocks import WHOLE, Block, block_name, default_scale_dtype, grid_shape, paired_block
+from gemm_backends._blocks import WHOLE, Block, block_name, default_scale_dtype, grid_shape, partner_blocks
+from gemm_backends._cache import Bound
 from gemm_backends._device import Device
 from gemm_backends._encodings import E4M3_OF_FAMILY
 from gemm_backends._errors import UnsupportedError
@@ -39,10 +40,10 @@ class LinearPlan:
             plan, note = _without_a_steps(plan), f"{note}, straight into the padded layout"
         return dataclasses.replace(plan, notes=(note, *plan.notes))
 
-    def bind(self, x: Tensor) -> RunLinear:
+    def bind(self, x: Tensor) -> Bound[RunLinear]:
         if self.how is None:
-            _, multiply_wide = self.product.bind(x.device)
-            return lambda x, _, weight, scale, bias, out: multiply_wide(x, None, weight, scale, bias, out)
+            wide = self.product.bind(x.device)
+            return Bound(lambda x, _, *rest: wide.run(x, None, *rest), wide.lasting)
 
         into = None
 
@@ -51,8 +52,8 @@ class LinearPlan:
             into = self._written_by_quantiser(plan)
             return _without_a_steps(plan) if into else plan
 
-        _, multiply = self.product.bind(x.device, revise)
-        stacks = self.stacks
+        bound = self.product.bind(x.device, revise)
+        multiply, stacks = bound.run, self.stacks
         quantise = bind_quantiser(as_matrix(x) if stacks else x, self.how, self.product.device, into)
 
         def run(
@@ -62,7 +63,7 @@ class LinearPlan:
                 x, given = as_matrix(x), None if given is None else as_matrix(given)
             return multiply(*quantise(x, given), weight, scale, bias, out)
 
-        return run
+        return Bound(run, bound.lasting)
 
     def _written_by_quantiser(self, plan: Plan) -> tuple[Matrix, Matrix] | None:
         """The adapted `a`, if the quantiser can produce it itself and so save the executor's steps."""
@@ -70,7 +71,8 @@ class LinearPlan:
         if not (self.stacks and given.scale and wanted.scale) or plan.steps.a == OperandSteps():
             return None
         same_scaling = (wanted.block, wanted.scale.dtype) == (given.block, given.scale.dtype)
-        if same_scaling and wanted.scale.shape == grid_shape(wanted.data.shape, wanted.block):
+        plain = wanted.data.dtype == given.data.dtype and not wanted.scale.tiling
+        if same_scaling and plain and wanted.scale.shape == grid_shape(wanted.data.shape, wanted.block):
             return wanted.data, wanted.scale
         return None
 
@@ -115,7 +117,7 @@ def plan_linear(
     if activations == "none" or not device.is_gpu:
         return candidate(None)
     plans, refusals = [], []
-    for block in (paired_block(weight.block[::-1] if flipped else weight.block), None):
+    for block in (*partner_blocks(weight.block[::-1] if flipped else weight.block, weight.scale.dtype), None):
         try:
             plans.append(candidate(block))
         except UnsupportedError as error:

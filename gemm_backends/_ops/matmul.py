@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from gemm_backends import _vendor
-from gemm_backends._cache import Cache
+from gemm_backends._cache import Bound, Cache
 from gemm_backends._device import Device, describe
+from gemm_backends._errors import NotWhileCapturing
 from gemm_backends._ops.checks import check_not_tracked, check_options, check_output
 from gemm_backends._ops.dispatch import active_modes, define, intercepted, is_compiling, with_e8m0, without_e8m0
 from gemm_backends._ops.matrices import Side, weight_storage
-from gemm_backends._ops.product import Output, Product, Run
+from gemm_backends._ops.product import Output, Product, Run, run_cached
 from gemm_backends._stored import Stored, signature
 from gemm_backends._tensor import ScaledTensor, check_device, check_scaled
 
@@ -39,7 +40,7 @@ def matmul(
     if is_compiling() or active_modes():
         return _dispatch(a, b, bias, out_dtype, out, accumulate, precision, backend)
     try:
-        left, (right, flipped) = a._stored, weight_storage(b, False, precision == "exact")
+        left, (right, flipped) = a._stored, weight_storage(b, False, a._stored.scale.dtype, precision)
         key = (
             left.token or left.make_token(),
             a._transposed,
@@ -55,13 +56,19 @@ def matmul(
         run = _runs.entries.get(key)
     except (AttributeError, TypeError, RuntimeError):  # a wrong argument, or a tensor with no address
         return _dispatch(a, b, bias, out_dtype, out, accumulate, precision, backend)
-    if run is None:
-        if intercepted(left.data, left.scale, right.data, right.scale, bias, out):
-            return _dispatch(a, b, bias, out_dtype, out, accumulate, precision, backend)
-        output = check_matmul(a, b, bias, out_dtype, out, accumulate, precision, backend)
-        run = _runs.put(key, _bind(left, a._transposed, right, flipped, output, precision, backend))
+    if run is not None:
+        if out is not None:
+            check_not_tracked(out)
+        try:
+            return run(left.data, left.scale, right.data, right.scale, bias, out)
+        except NotWhileCapturing:
+            pass  # plan again, round what this stream lacks
+    if intercepted(left.data, left.scale, right.data, right.scale, bias, out):
+        return _dispatch(a, b, bias, out_dtype, out, accumulate, precision, backend)
+    output = check_matmul(a, b, bias, out_dtype, out, accumulate, precision, backend)
     if out is not None:
         check_not_tracked(out)
+    run = _runs.keep(key, _bind(left, a._transposed, right, flipped, output, precision, backend))
     return run(left.data, left.scale, right.data, right.scale, bias, out)
 
 
@@ -110,10 +117,10 @@ def describe_matmul(
 
 def _bind(
     a: Stored, a_flipped: bool, b: Stored, b_flipped: bool, output: Output, precision: str, backend: str | None
-) -> Run:
+) -> Bound[Run]:
     device = a.data.device
-    _, run = describe_matmul(a, a_flipped, b, b_flipped, output, precision, backend, describe(device)).bind(device)
-    return _vendor.on_device(device, run)
+    bound = describe_matmul(a, a_flipped, b, b_flipped, output, precision, backend, describe(device)).bind(device)
+    return Bound(_vendor.on_device(device, bound.run), bound.lasting)
 
 
 def _dispatch(
@@ -127,7 +134,7 @@ def _dispatch(
     backend: str | None,
 ) -> Tensor:
     output = check_matmul(a, b, bias, out_dtype, out, accumulate, precision, backend)
-    left, (right, flipped) = a._stored, weight_storage(b, False, precision == "exact")
+    left, (right, flipped) = a._stored, weight_storage(b, False, a._stored.scale.dtype, precision)
     operands = (left.data, left.scale, left.block, a._transposed, right.data, right.scale, right.block, flipped)
     bias = None if bias is None else bias.detach()
     if out is None:
@@ -167,12 +174,13 @@ def _run_operator(
         dtype,
         accumulate,
     )
-    run = _operator_runs.entries.get(key)
-    if run is None:
+
+    def bind() -> Bound[Run]:
         left, right = Stored(a, a_scale, (a_block[0], a_block[1])), Stored(b, b_scale, (b_block[0], b_block[1]))
         output = Output(tuple(shape), dtype, bias, out, accumulate)
-        run = _operator_runs.put(key, _bind(left, a_flipped, right, b_flipped, output, precision, backend))
-    return run(*tensors)
+        return _bind(left, a_flipped, right, b_flipped, output, precision, backend)
+
+    return run_cached(_operator_runs, key, bind, tensors)
 
 
 def _run_operator_into(*arguments: Any) -> None:

@@ -3,21 +3,29 @@
 import math
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from gemm_backends._blocks import WHOLE, Block, regrid
+from gemm_backends._encodings import E8M0
+from gemm_backends._layouts import is_tiled
 from gemm_backends._problem import Matrix, Operand
 from gemm_backends._stored import Stored
 from gemm_backends._tensor import ScaledTensor
 
 
-def weight_storage(tensor: ScaledTensor, as_weight: bool, wide_product: bool) -> tuple[Stored, bool]:
+def weight_storage(
+    tensor: ScaledTensor, as_weight: bool, partner: torch.dtype | None, precision: str
+) -> tuple[Stored, bool]:
     """The tensors to multiply with, and whether they are [K, N]. `as_weight`: `tensor` is [N, K], not [K, N].
 
-    A `wide_product` has no use for FP8 tensor cores, and can gain from E8M0 scales that `prepare` converted for them.
+    `partner` is the type of the activations' scales, or None if they stay wide. Scales that `prepare` put in a second
+    form serve one kernel for FP8 tensor cores, so a product that cannot reach it takes the scales as they were.
     """
     flipped, stored, prepared = tensor._transposed == as_weight, tensor._stored, tensor._prepared
-    if flipped or prepared is None or (wide_product and prepared.scale.dtype != stored.scale.dtype):
+    if flipped or prepared is None:
+        return stored, flipped
+    if prepared.second_form and (precision == "exact" or partner not in (E8M0, prepared.scale.dtype)):
         return stored, flipped
     return prepared, flipped
 
@@ -50,6 +58,8 @@ class Side:
 
     @staticmethod
     def of(data: Tensor, scale: Tensor | None, block: Block, flipped: bool = False) -> "Side":
+        if scale is not None and is_tiled(scale, data):  # a prepared weight, which is one matrix and never flipped
+            return Side(Operand(Matrix.of(data), Matrix.of(scale), block), flipped, None, False)
         if flipped:
             data, scale, block = data.mT, None if scale is None else scale.mT, (block[1], block[0])
         row_blocks = None
@@ -66,6 +76,8 @@ class Side:
         return Side(operand, flipped, row_blocks, copies)
 
     def matrices(self, data: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        if self.operand.scale and self.operand.scale.tiling:
+            return data, scale
         if self.flipped:
             data, scale = data.mT, None if scale is None else scale.mT
         return _flatten(data, scale, self.row_blocks)

@@ -12,21 +12,23 @@ import torch
 from torch import Tensor
 
 from gemm_backends import _executor, _registry, _vendor
-from gemm_backends._cache import Cache
+from gemm_backends._cache import Bound, Cache
 from gemm_backends._device import Device
-from gemm_backends._errors import UnsupportedError
+from gemm_backends._errors import NotWhileCapturing, UnsupportedError
+from gemm_backends._ops import known_answer
 from gemm_backends._ops.matrices import Side, as_matrix, overlaps_itself, span_bytes, views_as_matrix
 from gemm_backends._plan import Plan
 from gemm_backends._planner import make_plan
-from gemm_backends._problem import Matrix, Precision, Problem
+from gemm_backends._problem import Matrix, Precision, Problem, Route
 from gemm_backends._stored import Stored
 from gemm_backends.backends import Kernel
 
 # run(a, a_scale, b, b_scale, bias, out) returns the output; it takes tensors as the caller holds them.
 Run = Callable[[Tensor, Tensor | None, Tensor, Tensor | None, Tensor | None, Tensor | None], Tensor]
 
-# The routes that a backend offered and then could not bind, by (problem, device).
-_failures: Cache[dict[tuple[str, str], str]] = Cache()
+# Why a route that was offered could not be bound, by (problem, device, backend, route).
+_refusals: Cache[str] = Cache()
+_warned: Cache[bool] = Cache()
 
 
 @dataclass(frozen=True)
@@ -63,31 +65,47 @@ class Product:
             precision=cast(Precision, precision),
         )
 
-    def plan(self) -> Plan:
+    def plan(self, failure: Callable[[str, Route], str | None] | None = None) -> Plan:
+        """Passes over the routes that have a `failure`: by default, those known to have failed."""
         backends = _registry.backends()
         if self.backend is not None and self.backend not in backends:
             raise ValueError(f"backend is {self.backend!r}; wanted one of {list(backends)}")
-        failures = _failures.entries.get((self.problem, self.device))
         plan = make_plan(
-            self.problem, self.device, backends, pinned=self.backend, owns_out=not self.out_given, failures=failures
+            *(self.problem, self.device, backends),
+            pinned=self.backend,
+            owns_out=not self.out_given,
+            failure=failure or self._known_failure,
         )
         notes = ("a: copy to merge the leading axes",) * self.a.copies
         notes += ("out: work on a contiguous copy",) * (self.out_given and not self.out_is_matrix)
         return dataclasses.replace(plan, notes=notes)
 
-    def bind(self, device: torch.device, revise: Callable[[Plan], Plan] = lambda plan: plan) -> tuple[Plan, Run]:
-        """Binds the best plan that its backend has a kernel for. `revise` may take steps off the executor's hands."""
+    def _known_failure(self, backend: str, route: Route) -> str | None:
+        refusal = _refusals.entries.get((self.problem, self.device, backend, route.name))
+        return refusal or known_answer.failure(self.device, backend, route)
+
+    def bind(self, device: torch.device, revise: Callable[[Plan], Plan] = lambda plan: plan) -> Bound[Run]:
+        """Binds the best plan that proves to work. `revise` may take steps off the executor's hands."""
+        failures: dict[tuple[str, str], str] = {}
+        lasting = self.device.provisional is None
         while True:
-            plan = revise(self.plan())
+            plan = revise(self.plan(lambda backend, route: failures.get((backend, route.name))))
+            backend, route = _registry.backends()[plan.backend], (plan.backend, plan.route.name)
             try:
                 with _vendor.selected(device):
-                    kernel = _executor.bind(plan, _registry.backends()[plan.backend], self.device, device)
-                return plan, self._runner(plan, kernel, device)
+                    known_answer.require(plan, backend, self.device, device)
+                    kernel = _executor.bind(plan, backend, self.device, device)
+                break
             except UnsupportedError as error:
-                key = (self.problem, self.device)
-                _failures.put(key, {**_failures.entries.get(key, {}), (plan.backend, plan.route.name): str(error)})
-                if self.backend is None:
-                    warnings.warn(f"gemm_backends passes over {plan.title}: {error}", stacklevel=2)
+                failures[route] = str(error)
+                if isinstance(error, NotWhileCapturing):
+                    lasting = False
+                else:
+                    _refusals.put((self.problem, self.device, *route), str(error))
+        if self.device.provisional and self.backend is None:
+            failures["the vendor library", "every route"] = self.device.provisional
+        _warn_once(self.device, failures, plan)
+        return Bound(self._runner(plan, kernel, device), lasting)
 
     def _runner(self, plan: Plan, kernel: Kernel, device: torch.device) -> Run:
         if self.a.copies or not _executor.runs_by_address(plan):
@@ -106,6 +124,25 @@ class Product:
             return out.resize_(shape) if taller else out
 
         return run
+
+
+def run_cached(runs: Cache[Run], key: object, bind: Callable[[], Bound[Run]], tensors: tuple[Any, ...]) -> Tensor:
+    if (run := runs.entries.get(key)) is not None:
+        try:
+            return run(*tensors)
+        except NotWhileCapturing:
+            pass  # plan again, round what this stream lacks
+    return runs.keep(key, bind())(*tensors)
+
+
+def _warn_once(device: Device, failures: dict[tuple[str, str], str], plan: Plan) -> None:
+    """One warning for a call, and none for a route and reason that have had one, whatever the shape."""
+    news = [(route, reason) for route, reason in failures.items() if (device, route, reason) not in _warned.entries]
+    for route, reason in news:
+        _warned.put((device, route, reason), True)
+    if news:
+        reasons = "; ".join(f"{backend} ({name}): {reason}" for (backend, name), reason in news)
+        warnings.warn(f"gemm_backends passes over {reasons}. It runs {plan.title} instead", stacklevel=2)
 
 
 def _with_matrices(kernel: Kernel, a_side: Side, b_side: Side) -> Kernel:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gemm_backends._device import Device
-from gemm_backends._limits.schema import ScaleLayout
+from gemm_backends._layouts import ScaleLayout
 from gemm_backends._problem import Matrix, Operand, Problem, Route, ScaleFormat
 
 __all__ = [

@@ -1,17 +1,24 @@
 """What the limits say of a vendor library on one device, and how its products are bound. Shared by backends."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from gemm_backends import _vendor
 from gemm_backends._blocks import block_name, round_up
-from gemm_backends._encodings import dtype_name
+from gemm_backends._encodings import dtype_name, in_family
 from gemm_backends._errors import UnsupportedError
 from gemm_backends._limits.schema import Fault, Target, Version
 from gemm_backends.backends import Device, Kernel, Problem, Route, ScaleFormat
+
+if TYPE_CHECKING:
+    from gemm_backends import _native
+
+_Launch = tuple[Callable[..., None], int]  # with the bytes of workspace that it needs
 
 
 @functools.lru_cache(maxsize=64)
@@ -24,6 +31,14 @@ def find_library(name: str, device: Device) -> "Library | str":
         return f"the limits turn {name} off for {device.architecture}"
     version = device.libraries[name]
     return Library(name, device, target, version) if isinstance(version, Version) else version
+
+
+def device_library(device: Device) -> "Library | str":
+    """The vendor library that the limits list for `device`, or why there is none to use."""
+    for name, known in device.limits.libraries.items():
+        if device.architecture in known.targets:
+            return find_library(name, device)
+    return f"the limits list no vendor library for {device.architecture}"
 
 
 @dataclass(frozen=True)
@@ -57,26 +72,38 @@ class Library:
     def describe_modes(self) -> str:
         return ", ".join(f"{block_name(m.block)} {dtype_name(m.dtype)}" for m in self.target.scale_modes.values())
 
-    def route(self, name: str, problem: Problem, types: tuple[torch.dtype, torch.dtype], seconds: float) -> Route | str:
-        """The terms of one product, or the rule that forbids it."""
-        product, target = self.target.products[name], self.target
+    def broken_rule(self, name: str, types: tuple[torch.dtype, torch.dtype]) -> str | None:
+        """Why the product `name` cannot multiply operands of these types, whatever their shape."""
+        product = self.target.products[name]
         if not product.enabled:
             return f"the limits turn its {name} product off"
         if self.version < product.since:
             return f"its {name} product needs version {product.since}; found {self.version}"
         if types not in product.type_pairs:
             return f"it does not multiply {dtype_name(types[0])} by {dtype_name(types[1])}"
+        return None
 
-        faults = self.faults(name)
-        n_multiple = product.multiples.n
-        min_n = max((fault.min_n or 1 for fault in faults), default=1)
+    def min_n(self, name: str) -> int:
+        return max((fault.min_n or 1 for fault in self.faults(name)), default=1)
+
+    def route(self, name: str, problem: Problem, types: tuple[torch.dtype, torch.dtype], seconds: float) -> Route | str:
+        """The terms of one product for operands of `types` or their twins, or the rule that forbids it."""
+        product, target = self.target.products[name], self.target
+        family = self.device.facts.encodings if product.scale_modes else None
+        native = (in_family(types[0], family), in_family(types[1], family))
+        if rule := self.broken_rule(name, native):
+            return rule
+        if family == "ocp" and native != types and not self.device.has_triton:
+            return "it has no FNUZ kernels, and converting FNUZ safely needs Triton"
+
+        n_multiple, min_n = product.multiples.n, self.min_n(name)
         if round_up(problem.n, n_multiple) < min_n:
             n_multiple = round_up(min_n, n_multiple)
         multiples = (product.multiples.m, n_multiple, product.multiples.k)
         m, n, k = map(round_up, (problem.m, problem.n, problem.k), multiples)
         if max(m, n, k) > target.max_extent:
             return f"it takes sizes up to {target.max_extent}; found {max(m, n, k)}"
-        max_stride_bytes = min((fault.max_stride_bytes for fault in faults if fault.max_stride_bytes), default=None)
+        max_stride_bytes = min((f.max_stride_bytes for f in self.faults(name) if f.max_stride_bytes), default=None)
         row_bytes = max(k * types[0].itemsize, n * torch.float32.itemsize)
         if max_stride_bytes and row_bytes > max_stride_bytes:
             return f"it is wrong for rows longer than {max_stride_bytes} bytes; found {row_bytes}"
@@ -94,10 +121,41 @@ class Library:
             outputs=tuple(product.outputs.items()),
             accumulates=product.accumulates,
             by_address=True,
+            dense=product.ignores_strides,
+            family=family,
+            untried=None if self.measured(name) else f"{name}, {dtype_name(native[0])} x {dtype_name(native[1])}",
+        )
+
+    def measured(self, name: str) -> bool:
+        """Whether the product and its scale modes have been seen to work on this architecture's hardware."""
+        product = self.target.products[name]
+        modes = (self.target.scale_modes[mode] for mode in product.scale_modes or ())
+        return all(
+            self.device.limits.sources[source].measured for source in (product.source, *(m.source for m in modes))
         )
 
     def bind(self, name: str, problem: Problem, device: torch.device) -> Kernel:
-        """The library's best algorithm for `problem` that no known fault affects."""
+        """A kernel for the product `name`. Operands that have no scales in `problem` are multiplied unscaled."""
+        handles = _vendor.handles(self.name, device, self.device.limits.libraries[self.name].spare_handles)
+        return _kernel(handles, functools.partial(self._choose, name, problem), device)
+
+    def _choose(self, name: str, problem: Problem, handle: "_native.Handle") -> _Launch:
+        """The library's best algorithm that no known fault affects."""
+        from gemm_backends import _native
+
+        spec, faults, room = self._spec(name, problem), self.faults(name), self.target.workspace_bytes
+        # If every proposal is faulty, ask for more, and then with no workspace, which rules out splitting K.
+        for spec.max_workspace_bytes, spec.algorithms_wanted in ((room, 8), (room, 64), (0, 64)):
+            try:
+                gemm = _native.Gemm(handle, spec)
+            except RuntimeError as error:
+                raise UnsupportedError(str(error)) from error
+            for index, algorithm in enumerate(gemm.algorithms):
+                if not any(fault.rules_out(algorithm.id, algorithm.splits, problem.k) for fault in faults):
+                    return functools.partial(gemm.run, index), algorithm.workspace_bytes
+        raise UnsupportedError(f"{self.name} {self.version} has no safe kernel for its {name} product at this size")
+
+    def _spec(self, name: str, problem: Problem) -> "_native.GemmSpec":
         from gemm_backends import _native
 
         product = self.target.products[name]
@@ -108,32 +166,26 @@ class Library:
         spec.a_type, spec.b_type, spec.out_type = (_native.Type[dtype_name(matrix.dtype)] for matrix in matrices)
         if problem.bias:
             spec.bias_type = _native.Type[dtype_name(problem.bias.dtype)]
-        if product.scale_modes:
+        if product.scale_modes and problem.b.scale:
             spec.a_scale_mode, spec.b_scale_mode = (self.target.scale_modes[m].number for m in product.scale_modes)
-        spec.accumulate = problem.accumulate
+        spec.gain, spec.accumulate = problem.gain, problem.accumulate
         spec.fast_accumulation = problem.precision == "fast" and product.fast_accumulation
         spec.alignment_bytes = self.target.alignment_bytes
-
-        faults = [fault.uneven_split for fault in self.faults(name) if fault.uneven_split]
-        # If every proposal is faulty, ask again with no workspace, which rules out splitting K.
-        for workspace_bytes in (self.target.workspace_bytes, 0):
-            spec.max_workspace_bytes = workspace_bytes
-            try:
-                gemm = _native.Gemm(_vendor.handle(self.name, device), spec)
-            except RuntimeError as error:
-                raise UnsupportedError(str(error)) from error
-            for index, algorithm in enumerate(gemm.algorithms):
-                if not any(fault.affects(algorithm.id, algorithm.splits, problem.k) for fault in faults):
-                    return _kernel(functools.partial(gemm.run, index), algorithm.workspace_bytes, device)
-        raise UnsupportedError(f"{self.name} {self.version} has no safe kernel for its {name} product at this size")
+        return spec
 
 
-def _kernel(launch: "functools.partial[None]", workspace_bytes: int, device: torch.device) -> Kernel:
-    stream = _vendor.stream_getter(device)
+def _kernel(handles: _vendor.Handles, choose: Callable[["_native.Handle"], _Launch], device: torch.device) -> Kernel:
+    current_stream = _vendor.stream_getter(device)
+    first = handles.of(current_stream())
+    # hipBLASLt generates some kernels while it proposes algorithms, and keeps them with the handle that was asked.
+    launches = {first: choose(first)}
 
     def kernel(
         a: Tensor, a_scale: Tensor | None, b: Tensor, b_scale: Tensor | None, bias: Tensor | None, out: Tensor
     ) -> None:
+        stream = current_stream()
+        handle = handles.of(stream)
+        launch, workspace_bytes = launches.get(handle) or launches.setdefault(handle, choose(handle))
         # Each call borrows its workspace from torch's allocator, which orders reuse by stream and gives a capture
         # memory that lasts as long as its graph. So no two streams, threads or graphs can share one.
         workspace = torch.empty(workspace_bytes, dtype=torch.uint8, device=device) if workspace_bytes else None
@@ -145,7 +197,7 @@ def _kernel(launch: "functools.partial[None]", workspace_bytes: int, device: tor
             0 if bias is None else bias.data_ptr(),
             out.data_ptr(),
             0 if workspace is None else workspace.data_ptr(),
-            stream(),
+            stream,
         )
 
     return kernel

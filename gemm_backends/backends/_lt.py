@@ -1,13 +1,19 @@
-"""`cublaslt`: the vendor library's own FP8 kernels."""
+"""`cublaslt` and `hipblaslt`: the vendor libraries' own FP8 kernels."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
-from gemm_backends._blocks import block_name
+from gemm_backends._blocks import WHOLE, block_name, effective_block
+from gemm_backends._encodings import WIDE_DTYPES
 from gemm_backends._errors import UnsupportedError
-from gemm_backends.backends import PROTOCOL_VERSION, Device, Kernel, Problem, Route
-from gemm_backends.backends._library import find_library
+from gemm_backends.backends import PROTOCOL_VERSION, Device, Kernel, Matrix, Problem, Route
+from gemm_backends.backends._library import Library, find_library
+
+_SCALAR = "tensorwise"  # the product that the rescaled route runs with no scales
+_RESCALED = "rescaled"
 
 
 class LtBackend:
@@ -42,6 +48,10 @@ class LtBackend:
             for name in library.target.products
             if library.fits_scales(name, problem)
         ]
+        # Anything that the library cannot add itself is added to float32 sums, so a route that has those is complete.
+        complete = any(isinstance(offer, Route) and torch.float32 in dict(offer.outputs) for offer in offers)
+        if not complete and (rescaled := _rescaled_route(library, problem)):
+            offers.append(rescaled)
         if not offers:
             return (
                 f"it has no mode for {block_name(a.block)} x {block_name(b.block)} scales on {device.architecture}, "
@@ -53,4 +63,58 @@ class LtBackend:
         library = find_library(self.name, device)
         if isinstance(library, str):
             raise UnsupportedError(library)
+        if route.name == _RESCALED:
+            return _bind_rescaled(library, problem, torch_device)
         return library.bind(route.name, problem, torch_device)
+
+
+def _rescaled_route(library: Library, problem: Problem) -> Route | str | None:
+    """For scales that do not change along K: unscaled float32 sums from the library, then a pass of ours."""
+    a, b, device = problem.a, problem.b, library.device
+    scalar = library.target.products.get(_SCALAR)
+    if not (device.has_triton and scalar and torch.float32 in scalar.outputs) or any(
+        effective_block(operand.block, (1, problem.k))[1] != WHOLE for operand in (a, b)
+    ):
+        return None
+    flops, sums_bytes = 2 * problem.m * problem.n * problem.k, problem.m * problem.n * torch.float32.itemsize
+    seconds = device.route_seconds(library.name, _SCALAR, 0, flops, a.data.bytes + b.data.bytes + sums_bytes)
+    seconds += device.pass_seconds(sums_bytes + problem.out.bytes)
+    route = library.route(_SCALAR, problem, (a.data.dtype, b.data.dtype), seconds)
+    if isinstance(route, str):
+        return route
+    return dataclasses.replace(
+        route,
+        name=_RESCALED,
+        out_alignment=None,
+        a_scales=None,
+        b_scales=None,
+        outputs=tuple((dtype, WIDE_DTYPES) for dtype in WIDE_DTYPES),
+        accumulates=WIDE_DTYPES,
+        by_address=False,
+        untried=route.untried and route.untried.replace(_SCALAR, _RESCALED),
+    )
+
+
+def _bind_rescaled(library: Library, problem: Problem, device: torch.device) -> Kernel:
+    from gemm_backends._kernels import rescale
+
+    scratch = Matrix.dense(torch.float32, (problem.m, problem.n), library.target.alignment_bytes)
+    unscaled = dataclasses.replace(
+        problem,
+        a=dataclasses.replace(problem.a, scale=None),
+        b=dataclasses.replace(problem.b, scale=None),
+        out=scratch,
+        bias=None,
+        accumulate=False,
+    )
+    multiply, finish = library.bind(_SCALAR, unscaled, device), rescale.bind(problem)
+
+    def kernel(
+        a: Tensor, a_scale: Tensor | None, b: Tensor, b_scale: Tensor | None, bias: Tensor | None, out: Tensor
+    ) -> None:
+        assert a_scale is not None and b_scale is not None  # `routes` wants both operands in FP8
+        sums = scratch.allocate(device)
+        multiply(a, None, b, None, None, sums)
+        finish(sums, a_scale, b_scale, bias, out)
+
+    return kernel

@@ -1,15 +1,18 @@
-"""`triton`: our portable kernel, for any pair of blocks and encodings."""
+"""`triton`: our portable kernels, for any pair of blocks and encodings."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 
 from gemm_backends._blocks import ceil_div
-from gemm_backends._encodings import WIDE_DTYPES
+from gemm_backends._encodings import WIDE_DTYPES, in_family
 from gemm_backends._kernels import tiles
 from gemm_backends.backends import PROTOCOL_VERSION, Device, Kernel, Problem, Route
 
 _VECTOR_BYTES = 16  # Triton loads this much at once when it knows that addresses, strides and K allow it
+_MAX_DESCRIPTOR_STRIDE = 2**40 - 1
 _OUTPUTS = tuple((dtype, WIDE_DTYPES) for dtype in WIDE_DTYPES)
 # The time of a multiplication in each type, against BF16. float32 also pays for its short steps.
 _DOT_COST = {"float16": 1.1, "bfloat16": 1.1, "float32": 1.5}
@@ -23,30 +26,46 @@ class TritonBackend:
         return tiles.why_no_triton(device)
 
     def routes(self, problem: Problem, device: Device) -> Sequence[Route] | str:
+        def route(name: str, tile: tiles.GemmTiles, **terms: Any) -> Route:
+            seconds = device.portable_seconds(name, *_work(problem, tile, device))
+            return Route(name, seconds, outputs=_OUTPUTS, accumulates=WIDE_DTYPES, **terms)
+
         tile = tiles.gemm_tiles(problem, device)
-        count = ceil_div(problem.m, tile.m) * ceil_div(problem.n, tile.n)
-        # Idle multiprocessors count as work. So do short steps along K, fitted to MXFP8's 32 on an H100.
-        idle, steps = max(1.0, device.multiprocessors / count), tiles.PROMOTION_INTERVAL / tile.k
-        flops = 2 * count * tile.m * tile.n * problem.k * idle * steps**1.5
-        bf16_flops, fp8_flops = (0.0, flops) if tile.dot == "float8" else (flops * _DOT_COST[tile.dot], 0.0)
-        moved_bytes = (problem.a.data.bytes + problem.b.data.bytes + problem.out.bytes) * idle * steps**0.5
-
-        def seconds(route: str) -> float:
-            return device.route_seconds(self.name, route, bf16_flops, fp8_flops, moved_bytes)
-
-        return [
-            Route(
-                "aligned",
-                seconds("aligned"),
-                (1, 1, _VECTOR_BYTES),
-                _VECTOR_BYTES,
-                outputs=_OUTPUTS,
-                accumulates=WIDE_DTYPES,
-            ),
-            Route("unaligned", seconds("unaligned"), outputs=_OUTPUTS, accumulates=WIDE_DTYPES),
-        ]
+        aligned = {"multiples": (1, 1, _VECTOR_BYTES), "operand_alignment": _VECTOR_BYTES}
+        routes = [route("aligned", tile, **aligned), route("unaligned", tile)]
+        if large := tiles.large_gemm_tiles(problem, device):
+            routes.append(
+                route("large", large, operand_alignment=_VECTOR_BYTES, max_stride_bytes=_MAX_DESCRIPTOR_STRIDE)
+            )
+        # Every finite OCP code has a FNUZ twin, so converting is exact, and brings FNUZ matrix units into play.
+        converted = tiles.gemm_tiles(_in_fnuz(problem), device)
+        if converted.dot == "float8" and tile.dot != "float8":
+            routes.append(route("fnuz", converted, family="fnuz", **aligned))
+        return routes
 
     def bind(self, route: Route, problem: Problem, device: Device, torch_device: torch.device) -> Kernel:
+        if route.name == "large" and (large := tiles.large_gemm_tiles(problem, device)):
+            from gemm_backends._kernels import gemm_large
+
+            return gemm_large.bind(problem, large, device)
         from gemm_backends._kernels import gemm
 
         return gemm.bind(problem, tiles.gemm_tiles(problem, device), device)
+
+
+def _work(problem: Problem, tile: tiles.GemmTiles, device: Device) -> tuple[float, float, float]:
+    """BF16 operations, FP8 operations and moved bytes."""
+    count = ceil_div(problem.m, tile.m) * ceil_div(problem.n, tile.n)
+    # Idle multiprocessors count as work. So do short steps along K, fitted to MXFP8's 32 on an H100.
+    idle, steps = max(1.0, device.multiprocessors / count), tiles.PROMOTION_INTERVAL / tile.k
+    flops = 2 * count * tile.m * tile.n * problem.k * idle * steps**1.5
+    moved_bytes = (problem.a.data.bytes + problem.b.data.bytes + problem.out.bytes) * idle * steps**0.5
+    return (0.0, flops, moved_bytes) if tile.dot == "float8" else (flops * _DOT_COST[tile.dot], 0.0, moved_bytes)
+
+
+def _in_fnuz(problem: Problem) -> Problem:
+    a, b = (
+        replace(side, data=replace(side.data, dtype=in_family(side.data.dtype, "fnuz")))
+        for side in (problem.a, problem.b)
+    )
+    return replace(problem, a=a, b=b)

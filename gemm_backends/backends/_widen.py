@@ -15,7 +15,7 @@ from gemm_backends._encodings import E8M0, dtype_name
 from gemm_backends._errors import UnsupportedError
 from gemm_backends._kernels import tiles
 from gemm_backends.backends import PROTOCOL_VERSION, Device, Kernel, Matrix, Operand, Problem, Route
-from gemm_backends.backends._library import Library, find_library
+from gemm_backends.backends._library import Library, device_library
 
 _PRODUCT = "bf16"
 
@@ -73,14 +73,10 @@ class WidenBackend:
 
 
 def _find(device: Device) -> Library | str:
-    reason = tiles.why_no_triton(device)
-    if reason:
-        return reason
-    for name in device.limits.libraries:
-        library = find_library(name, device)
-        if isinstance(library, Library) and _PRODUCT in library.target.products:
-            return library
-    return f"no vendor library offers a BF16 product on {device.architecture}"
+    library = tiles.why_no_triton(device) or device_library(device)
+    if isinstance(library, Library) and _PRODUCT not in library.target.products:
+        return f"{library.name} offers no BF16 product on {device.architecture}"
+    return library
 
 
 def _widened(operand: Operand) -> Operand:

@@ -25,6 +25,8 @@ def install():
         tl.bfloat16: (torch.bfloat16, np.uint16, np.inf),
         tl.float8e4nv: (torch.float8_e4m3fn, np.uint8, 448),
         tl.float8e5: (torch.float8_e5m2, np.uint8, 57344),
+        tl.float8e4b8: (torch.float8_e4m3fnuz, np.uint8, 240),
+        tl.float8e5b16: (torch.float8_e5m2fnuz, np.uint8, 57344),
     }
 
     def floats(handle):
@@ -46,6 +48,15 @@ def install():
     builder.create_dot = lambda self, a, b, c, *_: Handle(floats(a) @ floats(b) + c.data, c.dtype.scalar)
     builder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
     builder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
+
+    def patch_core(language, scope, plain=interpreter._patch_lang_core):
+        plain(language, scope)
+        # Its table of types leaves FNUZ out.
+        scope.set_attr(
+            tl.dtype, "to_ir", lambda self, _, to_ir=tl.dtype.to_ir: self if self in narrow else to_ir(self, _)
+        )
+
+    interpreter._patch_lang_core = patch_core
 
     def patch_tensor(tensor, scope, plain=interpreter._patch_lang_tensor):
         plain(tensor, scope)

@@ -1,0 +1,29 @@
+name: CPU
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    env:
+      TORCH: torch==2.13.0
+      TORCH_INDEX: ${{ vars.CPU_TORCH_INDEX }}
+      EXTRAS: dev,contracts
+      TEST_OPTIONS: --require-tools
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: .ci/tools
+      - run: make lint lint-workflows
+      - run: make check-install
+      - run: make test
+      - run: make selftest

@@ -1,0 +1,82 @@
+"""Writes docs/support.md from the limits file: python docs/support_table.py"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import gemm_backends as gb
+from gemm_backends._blocks import RECIPES
+from gemm_backends._limits.loader import current_limits
+from gemm_backends._limits.schema import Limits
+
+PAGE = Path(__file__).with_name("support.md")
+TEXT = """\
+# Supported GPUs
+
+<!-- Generated from vendor_limits.yaml by docs/support_table.py. -->
+
+Every recipe runs on every GPU, at any shape. This is the route of a 4096 x 4096 x 4096 product; `gemm-backends explain`
+gives that of any other, and [Architecture](architecture.md#the-backends) describes the backends.
+
+| Evidence | Meaning |
+|---|---|
+| **hardware** | the test suite ran on such a card |
+| contract | **it has not run on such a card.** The native code ran against a stand-in written from the vendor's contract, and the Triton kernels were cross-compiled. A library's route must also pass a [check at first use](untried-gpus.md) |
+
+{routes}
+A GPU that is not listed runs the `triton` backend, with FP8 converted in software.
+
+## What the libraries take
+
+The planner pads and lays out whatever does not meet these terms. [Tests](testing.md) of a library's raw limits skip
+by them.
+
+{products}"""  # noqa: E501
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |\n" for row in (headings, *rows)]
+    return "".join([lines[0], "|---" * len(headings) + "|\n", *lines[1:]])
+
+
+def routes(limits: Limits) -> Iterator[Sequence[str]]:
+    for name, facts in limits.architectures.items():
+        if name in ("cpu", "unknown"):
+            continue
+        cells = []
+        for recipe in RECIPES:
+            plan = gb.explain(4096, 4096, 4096, recipe, device=name)
+            ran = limits.sources[facts.source].measured and not plan.route.untried
+            step = " + scaling" * (plan.route.name == "rescaled")
+            cells.append(f"`{plan.backend}`{step}, {'**hardware**' if ran else 'contract'}")
+        yield name, facts.title, facts.encodings.upper(), *cells
+
+
+def products(limits: Limits) -> Iterator[Sequence[str]]:
+    rows: dict[tuple[str, ...], list[str]] = {}
+    for library, known in limits.libraries.items():
+        for architecture, target in known.targets.items():
+            for name, product in target.products.items():
+                if not product.scale_modes:
+                    continue
+                layouts = dict.fromkeys(target.scale_modes[mode].layout for mode in product.scale_modes)
+                row = (
+                    f"`{library}` {product.since}",
+                    name + " (off by default)" * (not product.enabled),
+                    f"{product.multiples.m}, {product.multiples.n}, {product.multiples.k}",
+                    ", ".join(f"`{layout}`" for layout in layouts),
+                    limits.sources[product.source].title,
+                )
+                rows.setdefault(row, []).append(architecture)
+    return ((row[0], ", ".join(architectures), *row[1:]) for row, architectures in rows.items())
+
+
+def page() -> str:
+    limits = current_limits()
+    return TEXT.format(
+        routes=table(("Architecture", "Cards", "Encoding", *RECIPES), routes(limits)),
+        products=table(("From", "On", "Product", "M, N, K multiples", "Scale layout", "Source"), products(limits)),
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())

@@ -1,0 +1,88 @@
+"""`gemm-backends selftest`."""
+
+import collections
+import time
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import track
+
+from gemm_backends import _registry, _vendor
+from gemm_backends._cli.info import environment, print_environment
+from gemm_backends._cli.output import JsonOption, print_json, print_table, write_json
+from gemm_backends._device import Device, describe, resolve
+from gemm_backends._limits.schema import Version
+from gemm_backends._selftest import Check, operations, probes
+
+
+def selftest(
+    device: Annotated[str | None, typer.Option(help="A torch device. Default: the GPU, else the CPU.")] = None,
+    output: Annotated[Path, typer.Option(help="Where to write the report.")] = Path("gemm-backends-selftest.json"),
+    json: JsonOption = False,
+) -> None:
+    """Check every backend and recipe on this card, and probe the limits. The exit status is 1 if a check fails."""
+    real, start = resolve(device), time.perf_counter()
+    description = describe(real)
+    checks = [*_loading(description), *operations.checks(description, real), *probes.checks(description, real)]
+    results: list[dict[str, str]] = []
+    unavailable = {name: backend.unavailable(description) for name, backend in _registry.backends().items()}
+    report = environment(real) | {"unavailable": {name: why for name, why in unavailable.items() if why}}
+
+    def save(**state: Any) -> dict[str, Any]:
+        counts = collections.Counter(result["status"] for result in results)
+        summary = {status: counts[status] for status in ("ok", "note", "failed")}
+        whole = report | state | {"seconds": round(time.perf_counter() - start, 1), **summary, "results": results}
+        write_json(whole, output)
+        return whole
+
+    progress = Console(stderr=True)
+    with _vendor.selected(real):
+        for check in track(checks, "Checking", console=progress, transient=True, disable=not progress.is_terminal):
+            save(stopped_in=f"{check.group}: {check.name}")  # a library that ends the process still leaves a report
+            results.append(_result(check))
+    whole = save(stopped_in=None)
+
+    if json:
+        print_json(whole)
+    else:
+        print_environment(report)
+        _print_results(results)
+        if not description.is_gpu:
+            print("This ran on the CPU, and says nothing of any GPU.")
+        print(f"{whole['failed']} of {len(results)} checks failed. The report is in {output}.")
+    if whole["failed"]:
+        raise typer.Exit(1)
+
+
+def _loading(description: Device) -> list[Check]:
+    def check(name: str, version: Version | str) -> Check:
+        return Check("loading", name, lambda: ("ok" if isinstance(version, Version) else "failed", str(version)))
+
+    return [check(*item) for item in description.libraries.items()]
+
+
+def _result(check: Check) -> dict[str, str]:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "gemm_backends")
+        try:
+            status, detail = check.run()
+        except Exception as error:  # whatever a strange card does belongs in the report
+            status, detail = "failed", f"{type(error).__name__}: {error}"
+    ours = [str(warning.message) for warning in caught if str(warning.message).startswith("gemm_backends")]
+    return {"group": check.group, "name": check.name, "status": status, "detail": "; ".join([detail, *ours])}
+
+
+def _print_results(results: list[dict[str, str]]) -> None:
+    counts = collections.Counter((result["group"], result["status"]) for result in results)
+    print_table(
+        ("checks", "ok", "noted", "failed"),
+        (
+            (group, *(str(counts[group, status]) for status in ("ok", "note", "failed")))
+            for group in dict.fromkeys(result["group"] for result in results)
+        ),
+    )
+    if remarkable := [tuple(result.values()) for result in results if result["status"] != "ok"]:
+        print_table(("checks", "name", "status", "detail"), remarkable)

@@ -1,0 +1,57 @@
+"""For tests of a vendor library's raw limits. The operations of this package take any shape, and need no skips."""
+
+import torch
+
+from gemm_backends._blocks import RECIPES
+from gemm_backends._device import DeviceLike, describe
+from gemm_backends._encodings import E4M3_OF_FAMILY, dtype_name
+from gemm_backends.backends._library import Library, device_library
+
+__all__ = ["skip_reason"]
+
+
+def skip_reason(
+    recipe: str,
+    m: int | None = None,
+    n: int | None = None,
+    k: int | None = None,
+    *,
+    device: DeviceLike = None,
+    a_dtype: torch.dtype | None = None,
+    b_dtype: torch.dtype | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+    bias_dtype: torch.dtype | None = None,
+) -> str | None:
+    """The rule by which the vendor library of `device` does not take `[m, k] @ [n, k].T` as it is, or None.
+
+    `device` is a torch device or an architecture. The encodings are by default its own e4m3. Sizes left out pass.
+    """
+    if recipe not in RECIPES:
+        raise ValueError(f"recipe is {recipe!r}; wanted one of {list(RECIPES)}")
+    description = describe(device)
+    library = device_library(description)
+    if not isinstance(library, Library):
+        return library
+    subject = f"{'MXFP8' if recipe == 'mxfp8' else recipe} on {description.architecture}"
+    product = library.target.products.get(recipe)
+    if product is None:
+        return f"{subject} has no {library.name} kernel"
+    e4m3 = E4M3_OF_FAMILY[description.facts.encodings]
+    if rule := library.broken_rule(recipe, (a_dtype or e4m3, b_dtype or e4m3)):
+        return f"{subject}: {rule}"
+
+    multiples = product.multiples
+    sizes = (("M", m, multiples.m), ("N", n, multiples.n), ("K", k, multiples.k))
+    needs = [f"{name} % {multiple}" for name, size, multiple in sizes if size is not None and size % multiple]
+    least = {"M": 1, "N": library.min_n(recipe), "K": 1}
+    needs = needs or [f"{name} >= {least[name]}" for name, size, _ in sizes if size is not None and size < least[name]]
+    needs += [
+        f"{name} <= {library.target.max_extent}" for name, size, _ in sizes if (size or 0) > library.target.max_extent
+    ]
+    if needs:
+        return f"{subject} needs {', '.join(needs)}"
+    if out_dtype not in product.outputs:
+        return f"{subject} has no {dtype_name(out_dtype)} output"
+    if bias_dtype is not None and bias_dtype not in product.outputs[out_dtype]:
+        return f"{subject} takes no {dtype_name(bias_dtype)} bias with {dtype_name(out_dtype)} output"
+    return None

@@ -1,0 +1,92 @@
+"""A pytest plugin that skips by the vendor limits of `gemm_backends`. See docs/testing.md.
+
+It is a package of its own so that test runs which do not use it do not pay for importing torch.
+"""
+
+import dataclasses
+import inspect
+
+import pytest
+
+_RULE = "gemm_limits"  # the marker, and the property of a test that it skipped
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("gemm_backends")
+    group.addoption(
+        "--gemm-device",
+        help="The torch device, or an architecture such as gfx950, for the gemm_limits marker and the gemm_device "
+        "fixture. Default: the GPU, else the CPU.",
+    )
+    group.addoption(
+        "--gemm-require-gpu",
+        action="store_true",
+        help="Fail if there is no GPU, or if the tests marked gpu or gemm_limits that ran do not outnumber "
+        "those that were skipped for other reasons than the limits.",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "gemm_limits(recipe, m=, n=, k=, ...): skip unless the vendor library takes this product as it is. Arguments "
+        "that are left out come from the test's parameters of the same names.",
+    )
+    if config.getoption("gemm_device"):
+        import gemm_backends
+
+        try:
+            gemm_backends.available_backends(config.getoption("gemm_device"))
+        except ValueError as error:
+            raise pytest.UsageError(f"--gemm-device: {error}") from error
+    if config.getoption("gemm_require_gpu") and not hasattr(config, "workerinput"):
+        import torch
+
+        if not torch.cuda.is_available():
+            raise pytest.UsageError(f"--gemm-require-gpu is given, but torch {torch.__version__} sees no GPU")
+        config.pluginmanager.register(_GpuTally())
+
+
+@pytest.fixture(scope="session")
+def gemm_device(pytestconfig: pytest.Config) -> str:
+    """The value of --gemm-device: by default "cuda" if there is a GPU, else "cpu"."""
+    import torch
+
+    return str(pytestconfig.getoption("gemm_device") or ("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    for marker in item.iter_markers(_RULE):
+        from gemm_backends.testing import skip_reason
+
+        signature = inspect.signature(skip_reason)
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        arguments = {"device": item.config.getoption("gemm_device")}
+        arguments |= {name: parameters[name] for name in signature.parameters if name in parameters}
+        arguments |= signature.bind_partial(*marker.args, **marker.kwargs).arguments
+        if reason := skip_reason(**arguments):
+            # As a marker, so that the report gives the test's place and not this one.
+            item.add_marker(pytest.mark.skip(reason=reason))
+            item.user_properties.append((_RULE, reason))
+            return
+
+
+@dataclasses.dataclass(eq=False)
+class _GpuTally:
+    ran: int = 0
+    skipped: int = 0
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if "gpu" in report.keywords or _RULE in report.keywords:
+            self.ran += report.when == "call" and not report.skipped
+            self.skipped += report.skipped and _RULE not in dict(report.user_properties)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self.ran <= self.skipped and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if self.ran <= self.skipped:
+            message = f"--gemm-require-gpu: {self.ran} GPU tests ran and {self.skipped} were skipped"
+            terminalreporter.write_line(message, red=True)

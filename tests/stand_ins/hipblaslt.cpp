@@ -1,0 +1,167 @@
+// hipBLASLt in host memory, as gfx942, gfx950, gfx120x and gfx1250, written from its documented contract. It refuses
+// what that forbids, even where the library would not notice, and misreads what the library is known to misread.
+#include <cstdlib>
+
+#include "common.h"
+
+extern "C" int64_t stand_in_has_no_device;
+int64_t stand_in_has_no_device = 0;
+
+namespace {
+
+enum { kSuccess = 0, kNotInitialized = 1, kInvalid = 3, kExecutionFailed = 5, kInternalError = 6 };
+enum { kTransA = 0, kTransB = 1, kEpilogue = 2, kBias = 3, kBiasType = 4, kAScale = 5, kBScale = 6 };
+enum { kAMode = 31, kBMode = 32, kOpN = 111, kOpT = 112, kMaxWorkspace = 1 };
+constexpr size_t kWorkspaceBytes = 256;
+
+struct Handle {
+  bool used = false;
+  void* stream = nullptr;
+  std::atomic<bool> busy{false};
+};
+
+struct Result {
+  const Handle* handle;  // with `problem`, the algorithm's 16 opaque bytes
+  int64_t problem;
+  size_t max_workspace, workspace;
+  int32_t state, rest[5];
+};
+static_assert(sizeof(Result) == 56);
+
+int64_t version() { return stand_in_version ? stand_in_version : 100401; }
+int64_t fingerprint(const Layout& a, const Layout& d) { return (a.rows * 65599 + d.rows) * 65599 + d.columns; }
+bool is_fnuz(int type) { return type == kE4M3Fnuz || type == kE5M2Fnuz; }
+bool is_e4m3(int type) { return type == kE4M3 || type == kE4M3Fnuz; }
+
+bool has_mx_kernel(const Attributes& d, const Layout& a, const Layout& b, const Layout& out) {
+  if (d.get(kEpilogue, kNoEpilogue) != kNoEpilogue || out.rows % 16 || out.columns % 16) return false;
+  if (stand_in_architecture == 950) return a.rows % 128 == 0;
+  return stand_in_architecture == 1250 && version() >= 100401 && a.rows % 32 == 0 && a.type == kE4M3 &&
+         b.type == kE4M3 && out.type != kF16;
+}
+
+bool has_kernel(const Attributes& d, const Layout& a, const Layout& b, const Layout& out) {
+  const uint64_t mode = d.get(kAMode), bias_type = d.get(kBiasType, out.type == kF32 ? kBF16 : out.type);
+  if (stand_in_has_no_kernels || size_of(out.type) == 1) return false;
+  if (d.get(kEpilogue) == kBiasEpilogue && bias_type != kF32 && bias_type != (out.type == kF16 ? kF16 : kBF16))
+    return false;
+  if (size_of(a.type) > 1 || size_of(b.type) > 1) {
+    return a.type == kBF16 && b.type == kBF16 && out.type != kF16 && !d.get(kAScale) && !d.get(kBScale);
+  }
+  if (mode == kMx) return has_mx_kernel(d, a, b, out);
+  const bool fnuz = stand_in_architecture == 942;
+  if (is_fnuz(a.type) != fnuz || is_fnuz(b.type) != fnuz) return false;
+  return mode == kScalar || (is_e4m3(a.type) && is_e4m3(b.type) && out.type == kBF16);
+}
+
+bool valid(const Attributes& d, const Layout& a, const Layout& b, const Layout& c, const Layout& out) {
+  const uint64_t mode = d.get(kAMode), epilogue = d.get(kEpilogue, kNoEpilogue);
+  for (const Layout* layout : {&a, &b, &out}) {
+    if (layout->ld < layout->rows || layout->ld > INT32_MAX || layout->columns > INT32_MAX) return false;
+  }
+  return d.get(kTransA) == kOpT && d.get(kTransB, kOpN) == kOpN && c.type == out.type && c.ld == out.ld &&
+         a.rows == b.rows && a.columns == out.rows && b.columns == out.columns && mode == d.get(kBMode) &&
+         (mode == kScalar || ((mode == kMx || mode == kOuterVector) && d.get(kAScale) && d.get(kBScale))) &&
+         (epilogue == kNoEpilogue || (epilogue == kBiasEpilogue && d.get(kBias)));
+}
+
+int64_t mx_offset(int64_t r, int64_t c, const Layout& data) {
+  if (stand_in_architecture == 950) return r * (data.rows / 32) + c;
+  return c / 4 * (data.columns * 4) + r * 4 + c % 4;
+}
+
+bool padding_is_zero(uint64_t address, const Layout& data) {
+  for (int64_t r = 0; r < data.columns; ++r) {
+    for (int64_t c = data.rows / 32; c % 4; ++c) {
+      if (reinterpret_cast<const uint8_t*>(address)[mx_offset(r, c, data)]) return false;
+    }
+  }
+  return true;
+}
+
+// MX kernels derive their strides from the sizes, and take the FNUZ types for the OCP ones.
+Layout as_read(Layout layout, uint64_t mode) {
+  if (mode != kMx) return layout;
+  if (is_fnuz(layout.type)) layout.type = is_e4m3(layout.type) ? kE4M3 : kE5M2;
+  layout.ld = layout.rows;
+  return layout;
+}
+
+std::vector<double> operand(const void* data, const Layout& layout, uint64_t address, uint64_t mode) {
+  return dequantise(data, as_read(layout, mode), [&](int64_t r, int64_t k) -> double {
+    if (mode == kMx) return e8m0(reinterpret_cast<const uint8_t*>(address)[mx_offset(r, k / 32, layout)]);
+    return address ? reinterpret_cast<const float*>(address)[mode == kScalar ? 0 : r] : 1;
+  });
+}
+
+}  // namespace
+
+extern "C" {
+
+// It allocates on the device, and the library ends the process on any error from that.
+int hipblasLtCreate(Handle** made) {
+  if (stand_in_has_no_device || stand_in_capturing) std::_Exit(1);
+  return ++stand_in_handles, *made = new Handle, kSuccess;
+}
+int hipblasLtGetVersion(Handle* handle, int* number) {
+  return handle ? (*number = version(), kSuccess) : kNotInitialized;
+}
+
+int hipblasLtMatmulDescCreate(Attributes** made, int compute, int scale_type) {
+  return compute == 2 && scale_type == kF32 ? (*made = new Attributes, kSuccess) : kInvalid;
+}
+int hipblasLtMatmulDescSetAttribute(Attributes* d, int key, const void* value, size_t bytes) {
+  static const std::map<int, size_t> sizes = {{kTransA, 4}, {kTransB, 4}, {kEpilogue, 4}, {kBias, 8}, {kBiasType, 4},
+                                              {kAScale, 8}, {kBScale, 8}, {kAMode, 4},    {kBMode, 4}};
+  if (version() < 100000 && key >= kAMode) return kInvalid;
+  return d->set(key, value, bytes, sizes) ? kSuccess : kInvalid;
+}
+int hipblasLtMatmulDescDestroy(Attributes* d) { return delete d, kSuccess; }
+int hipblasLtMatmulPreferenceCreate(Attributes** made) { return *made = new Attributes, kSuccess; }
+int hipblasLtMatmulPreferenceSetAttribute(Attributes* p, int key, const void* value, size_t bytes) {
+  return p->set(key, value, bytes, {{0, 4}, {kMaxWorkspace, 8}}) ? kSuccess : kInvalid;
+}
+int hipblasLtMatmulPreferenceDestroy(Attributes* p) { return delete p, kSuccess; }
+int hipblasLtMatrixLayoutCreate(Layout** made, int type, uint64_t rows, uint64_t columns, int64_t ld) {
+  return *made = new Layout{type, int64_t(rows), int64_t(columns), ld}, kSuccess;
+}
+int hipblasLtMatrixLayoutDestroy(Layout* layout) { return delete layout, kSuccess; }
+
+// The first result is marked as unusable, and the second needs a workspace if there is room for one.
+int hipblasLtMatmulAlgoGetHeuristic(Handle* handle, Attributes* d, Layout* a, Layout* b, Layout* c, Layout* out,
+                                    Attributes* preference, int wanted, Result* results, int* found) {
+  ++stand_in_heuristics;
+  *found = 0;
+  if (wanted < 1 || !valid(*d, *a, *b, *c, *out)) return kInvalid;
+  if (!has_kernel(*d, *a, *b, *out)) return d->get(kAMode) == kMx ? kInternalError : kSuccess;
+  const size_t room = preference->get(kMaxWorkspace);
+  if (wanted > 1) results[(*found)++] = {nullptr, 0, 0, 0, kInternalError, {}};
+  results[(*found)++] = {handle, fingerprint(*a, *out), room, room < kWorkspaceBytes ? 0 : kWorkspaceBytes, kSuccess,
+                         {}};
+  return kSuccess;
+}
+
+int hipblasLtMatmul(Handle* handle, Attributes* d, const float* alpha, const void* a, Layout* a_layout, const void* b,
+                    Layout* b_layout, const float* beta, const void* c, Layout* c_layout, void* out, Layout* out_layout,
+                    const Result* algorithm, void* workspace, size_t workspace_bytes, void* stream) {
+  if (!c || !algorithm || !valid(*d, *a_layout, *b_layout, *c_layout, *out_layout)) return kInvalid;
+  if (algorithm->handle != handle || algorithm->problem != fingerprint(*a_layout, *out_layout)) return kInvalid;
+  if (algorithm->max_workspace >= kWorkspaceBytes) {
+    if (!workspace || uint64_t(workspace) % 16 || workspace_bytes < kWorkspaceBytes) return kInvalid;
+    std::memset(workspace, 0xFF, kWorkspaceBytes);
+  }
+  const uint64_t a_scale = d->get(kAScale), b_scale = d->get(kBScale), mode = d->get(kAMode);
+  if (mode == kMx && !(padding_is_zero(a_scale, *a_layout) && padding_is_zero(b_scale, *b_layout))) return kInvalid;
+  // A handle belongs to one stream, and to one thread at a time.
+  if (stand_in_fails_to_launch || (handle->used && handle->stream != stream) || handle->busy.exchange(true))
+    return kExecutionFailed;
+  handle->used = true, handle->stream = stream;
+
+  const void* bias = d->get(kEpilogue) == kBiasEpilogue ? reinterpret_cast<void*>(d->get(kBias)) : nullptr;
+  const int bias_type = d->get(kBiasType, out_layout->type == kF32 ? kBF16 : out_layout->type);
+  multiply(operand(a, *a_layout, a_scale, mode), operand(b, *b_layout, b_scale, mode), a_layout->rows, a_layout->rows,
+           {*alpha, *beta, bias, bias_type, c, out, as_read(*out_layout, mode)});
+  handle->busy = false;
+  return kSuccess;
+}
+}

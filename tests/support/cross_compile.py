@@ -1,0 +1,110 @@
+"""Compiles, for an architecture that is not here, the Triton kernels that a set of calls would launch on it.
+
+python -m support.cross_compile gfx950 [CASE ...]
+
+Prints a line of JSON for each kernel. It is a program of its own because the tests put Triton into its interpreter.
+"""
+
+import dataclasses
+import json
+import re
+import sys
+import types
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import gemm_backends as gb
+from gemm_backends import _device
+from gemm_backends._kernels import relay, rescale, widen
+from support.oracle import BLOCKS, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, E8M0, RECIPES, grid
+
+MATRIX_INSTRUCTION = re.compile(r"\b(?:v_mfma|v_wmma|mma\.sync|wgmma\.mma_async|tcgen05\.mma)[\w.:]*")
+
+
+def main(architecture, *wanted):
+    if architecture.startswith("sm_"):
+        target = GPUTarget("cuda", int(architecture[3:]), 32)
+    else:
+        target = GPUTarget("hip", architecture, 64 if architecture.startswith("gfx9") else 32)
+    driver = {"get_current_target": lambda: target, "get_current_device": int, "get_current_stream": int}
+    triton.runtime.driver.set_active(types.SimpleNamespace(**driver))
+
+    def describe(device, limits):
+        known = _device.describe_architecture(architecture, limits)
+        return dataclasses.replace(known, libraries=dict.fromkeys(known.libraries, "not wanted here"))
+
+    def compile_only(self, *arguments, run=triton.JITFunction.run, **options):
+        kernel = run(self, *arguments, **options | {"warmup": True})
+        assembly = kernel.asm["ptx" if target.backend == "cuda" else "amdgcn"]
+        report = {"case": case, "kernel": self.__name__, "shared": kernel.metadata.shared}
+        report["threads"] = kernel.metadata.num_warps * target.warp_size
+        print(json.dumps(report | {"instructions": sorted(set(MATRIX_INSTRUCTION.findall(assembly)))}), flush=True)
+
+    _device._describe_real = describe
+    triton.JITFunction.run = compile_only
+    for case, call in cases(_device.describe("cpu")).items():
+        if case in wanted or not wanted:
+            call()
+
+
+def cases(device):
+    fnuz = device.facts.encodings == "fnuz"
+    (e4m3, e5m2), foreign = ((E4M3_FNUZ, E5M2_FNUZ), E4M3) if fnuz else ((E4M3, E5M2), E4M3_FNUZ)
+
+    def operand(rows, scaling, dtype=e4m3):
+        scale = torch.empty(grid((rows, 1024), BLOCKS[scaling]), dtype=E8M0 if scaling == "mxfp8" else torch.float32)
+        return gb.ScaledTensor(torch.empty(rows, 1024, dtype=dtype), scale, scaling)
+
+    def operands(m, recipe, dtype=e4m3):
+        return operand(m, RECIPES[recipe][0], dtype), operand(4096, RECIPES[recipe][1]).T
+
+    def product(m, recipe, dtype=e4m3, **options):
+        return lambda: gb.matmul(*operands(m, recipe, dtype), backend="triton", **options)
+
+    def layer(dtype):
+        return lambda: gb.linear(torch.empty(16, 1024, dtype=dtype), operand(4096, "128x128"), activations="none")
+
+    def cast(scaling, columns=1024, **options):
+        return lambda: gb.quantize(torch.empty(256, columns, dtype=torch.bfloat16), scaling, **options)
+
+    def lay_out():
+        tiling = device.limits.scale_layouts["tiled_128x4"].tiling((256, 32))
+        relay.lay_out_scales(
+            torch.empty(256, 8, dtype=E8M0), (256, 32), torch.empty_strided(*tiling, dtype=E8M0), (1, 4), device
+        )
+
+    def convert():
+        flag = None if fnuz else torch.empty(1, dtype=torch.uint8)
+        relay.copy_padded(torch.empty(250, 1024, dtype=foreign), torch.empty(256, 1024, dtype=e4m3), device, flag)
+
+    def widened():
+        a, b = operands(256, "mxfp8")
+        widen.bind(gb.explain_matmul(a, b).problem, device)(a.data, a.scale, b.T.data, b.T.scale)
+
+    def rescaled():
+        a, b = operands(256, "rowwise")
+        sums = torch.empty(256, 4096)
+        rescale.bind(gb.explain_matmul(a, b).problem)(sums, a.scale, b.T.scale, None, sums.bfloat16())
+
+    return {
+        "rowwise": product(4096, "rowwise", bias=torch.empty(4096)),
+        "blockwise": product(4096, "blockwise"),
+        "mxfp8": product(4096, "mxfp8"),
+        "decode": product(16, "tensorwise", e5m2),
+        "foreign": product(4096, "rowwise", foreign),
+        "exact": product(128, "blockwise", precision="exact"),
+        "bfloat16": layer(torch.bfloat16),
+        "float32": layer(torch.float32),
+        "cast": cast("mxfp8"),
+        "cast in two passes": cast("tensorwise", dtype=e5m2),
+        "lay out": lay_out,
+        "convert": convert,
+        "widen": widened,
+        "rescale": rescaled,
+    }
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,100 @@
+"""The GPUs that tests emulate in host memory, and what each one's library offers, by the vendors' contracts."""
+
+import ctypes
+import dataclasses
+import functools
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+from gemm_backends import _cache, _device, _vendor
+from support.oracle import E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ
+
+# Each architecture with a vendor library, and the recipes that the library's backend must run there.
+_PLAIN = ("tensorwise", "rowwise")
+LIBRARY_RECIPES = {
+    "sm_89": _PLAIN,
+    "sm_90": (*_PLAIN, "blockwise"),
+    **dict.fromkeys(("sm_100", "sm_103", "sm_120"), (*_PLAIN, "mxfp8")),
+    **dict.fromkeys(("gfx942", "gfx1200", "gfx1201"), _PLAIN),
+    **dict.fromkeys(("gfx950", "gfx1250"), (*_PLAIN, "mxfp8")),
+}
+# The whole suite runs on these. The others differ from one of them in little but their name.
+FULLY_EMULATED = ("sm_90", "sm_89", "sm_100", "gfx942", "gfx950", "gfx1250")
+GFX1250_MXFP8 = Path(__file__).with_name("gfx1250_mxfp8.yaml")
+
+
+def library_of(architecture):
+    return "hipblaslt" if architecture.startswith("gfx") else "cublaslt"
+
+
+def library_multiplies(architecture, recipe, dtypes):
+    if (architecture, recipe) == ("gfx1250", "mxfp8"):
+        return set(dtypes) <= {E4M3, E4M3_FNUZ}
+    return library_of(architecture) == "hipblaslt" or not set(dtypes) <= {E5M2, E5M2_FNUZ}
+
+
+_BUILD = tempfile.TemporaryDirectory(prefix="stand_ins")
+
+
+@functools.cache
+def stand_in_path(library):
+    path = Path(_BUILD.name) / f"lib{library}.so"
+    source = Path(__file__).parents[1] / "stand_ins" / f"{library}.cpp"
+    options = ("-std=c++17", "-O2", "-fno-strict-aliasing", "-shared", "-fPIC", "-Wl,-Bsymbolic")
+    subprocess.run([os.environ.get("CXX", "c++"), *options, source, "-o", path], check=True)
+    return path
+
+
+def _describer(has_triton):
+    def describe(device, limits, not_now=None, real=_device._describe_real):
+        if device.type != "cpu":
+            return real(device, limits, not_now)
+        return dataclasses.replace(real.__wrapped__(device, limits, not_now), has_triton=has_triton)
+
+    return functools.cache(describe)
+
+
+_describers = {}
+
+
+class Machine:
+    """Makes CPU tensors pass for a GPU's. A test sets `stream`, and the stand-in's variables as items."""
+
+    def __init__(self, architecture, monkeypatch, has_triton, fresh):
+        """Unless `fresh`, routes that passed their known-answer check in an earlier test are not checked again."""
+        self.architecture, self.library, self.stream = architecture, library_of(architecture), 0
+        self._stand_in = ctypes.CDLL(str(stand_in_path(self.library)))
+        for name in ("version", "capturing", "has_no_kernels", "ignores_scales", "fails_to_launch"):
+            self[name] = 0
+        self["architecture"] = int("".join(filter(str.isdigit, architecture)))
+
+        def on_cpu(module, name, emulated):
+            real = getattr(module, name)
+            monkeypatch.setattr(module, name, lambda device: emulated() if device.type == "cpu" else real(device))
+
+        # Few multiprocessors, since the interpreter is slow to start a program.
+        on_cpu(_device, "identify", lambda: (architecture, architecture, 4))
+        on_cpu(_vendor, "capturing", lambda: bool(self["capturing"]))
+        on_cpu(_vendor, "stream_getter", lambda: lambda: self.stream)
+        describe = _describer(has_triton)
+        monkeypatch.setattr(
+            _device,
+            "_describe_real",
+            describe if fresh else _describers.setdefault((architecture, has_triton), describe),
+        )
+        monkeypatch.setattr(_vendor, "library_path", stand_in_path)
+        forget()
+
+    def __getitem__(self, name):
+        return ctypes.c_int64.in_dll(self._stand_in, f"stand_in_{name}").value
+
+    def __setitem__(self, name, value):
+        ctypes.c_int64.in_dll(self._stand_in, f"stand_in_{name}").value = value
+
+
+def forget():
+    _cache.clear_all()
+    _vendor.library.cache_clear()
+    _vendor.handles.cache_clear()
