@@ -159,8 +159,6 @@ def _targets(config):
             yield place, "widen", ("mxfp8",)
         if everything:
             yield from ((place, backend, RECIPES) for backend in ("triton", None))
-        elif place == "gfx942":  # which has FP8 units of its own kind
-            yield place, "triton", ("blockwise",)
 
     yield "cpu", "reference", RECIPES
     chosen = config.getoption("gemm_device") or ""

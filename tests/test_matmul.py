@@ -46,7 +46,8 @@ def test_regular_shapes(target, recipe, shape):
 
 @pytest.mark.parametrize("scalings", [*RECIPES, ("128x128", "128x128"), ("1x128", "tensorwise")], ids=str)
 @pytest.mark.parametrize("precision, k", [("high", 400), ("fast", 136)])
-def test_ragged_tiles_of_the_large_kernel(hopper, scalings, precision, k):
+def test_ragged_tiles_of_the_large_kernel(hopper, overlay, scalings, precision, k):
+    overlay("speed: {routes: {triton: {latency_us: 1000}, triton.unaligned: {latency_us: 1000}}}")
     m, n = (1700, 1331) if hopper == "cuda" else (300, 137)  # more tiles than multiprocessors
     a, w = pair(m, n, k, scalings, hopper)
     bias, before = randn(n, dtype=BF16, device=hopper), randn(m, n, device=hopper)

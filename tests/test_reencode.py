@@ -174,3 +174,15 @@ def test_prepare_keeps_the_encoding_when_converting_would_lose_values_or_cost_me
         prepared = gb.prepare(tensor)
         assert prepared._prepared.data.dtype == dtype
         assert_same(values(prepared), values(tensor))
+
+
+@pytest.mark.parametrize("name", ["rowwise", "blockwise", "mxfp8"])
+@pytest.mark.parametrize("dtypes", [(E4M3_FNUZ, E5M2_FNUZ), (E4M3, E4M3_FNUZ), (E5M2, E4M3)], ids=str)
+def test_the_portable_kernel_on_fnuz_matrix_units(emulate, overlay, name, dtypes):
+    emulate("gfx942")
+    overlay("speed: {routes: {triton.fnuz: {latency_us: 0, compute: 1, bandwidth: 1}}, launch_us: 0}")
+    a, w = pair(17, 48, 160, name, dtypes=dtypes)
+    bits(a.data)[0, 0], bits(w.data)[1, 1] = 0x80, 0x7F
+    bias = randn(48)
+    assert (gb.explain_matmul(a, w.T, backend="triton").route.name == "fnuz") == (dtypes[0] != E4M3_FNUZ)
+    assert_product(gb.matmul(a, w.T, bias=bias, out_dtype=F32, backend="triton"), a, w.T, bias)

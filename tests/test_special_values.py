@@ -37,10 +37,6 @@ def test_all_256_bytes(target, recipe, dtype, side):
     ones = torch.ones(8, 32).to(E4M3)
     parts = (every.view(dtype), ones) if side == "a" else (ones, every.view(dtype))
     a, w = (with_unit_scales(part.to(target.device), s) for part, s in zip(parts, RECIPES[recipe], strict=True))
-    if target.is_library and not library_multiplies(target.architecture, recipe, (dtype, E4M3)):
-        with pytest.raises(gb.UnsupportedError, match="does not multiply"):
-            target.matmul(a, w.T)
-        return
     for weight in (w, gb.prepare(w)):
         result, wanted = target.matmul(a, weight.T, out_dtype=F32), table(dtype)[:, None].expand(256, 8)
         if target.architecture == "gfx942":  # FNUZ has no infinity
