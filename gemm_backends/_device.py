@@ -17,7 +17,7 @@ from gemm_backends._limits.schema import Architecture, Card, Limits, Version
 DeviceLike = torch.device | str | int | None
 
 _UNKNOWN = "unknown"
-_ARCHITECTURE_NAME = re.compile(r"sm_\d{2,3}|gfx[0-9a-f]{3,4}")
+_ARCHITECTURE_NAME = re.compile(r"sm_\d{2,3}|gfx[0-9a-f]{3,4}(:\w+[+-])*")  # ROCm appends features
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,11 +65,15 @@ class Device:
         return speed.launch_us / 1e6 + moved_bytes / self.rates.bandwidth_gb_s / 1e9 / speed.copy_share
 
 
+def is_architecture(device: DeviceLike) -> bool:
+    return isinstance(device, str) and _ARCHITECTURE_NAME.fullmatch(device) is not None
+
+
 def describe(device: DeviceLike) -> Device:
     """Describes a torch device or an architecture. None is the current GPU, or the CPU if there is none."""
     limits = current_limits()
-    if isinstance(device, str) and _ARCHITECTURE_NAME.fullmatch(device):
-        return describe_architecture(device, limits)
+    if is_architecture(device):
+        return describe_architecture(str(device).partition(":")[0], limits)
     try:
         return _describe_real(resolve(device), limits)
     except NotWhileCapturing as error:
@@ -78,7 +82,7 @@ def describe(device: DeviceLike) -> Device:
 
 def resolve(device: DeviceLike) -> torch.device:
     """A torch device that exists, with its index."""
-    if isinstance(device, str) and _ARCHITECTURE_NAME.fullmatch(device):
+    if is_architecture(device):
         raise ValueError(f"device is {device!r}, an architecture; wanted a device to run on, such as 'cuda:0'")
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -128,7 +132,8 @@ def identify(device: torch.device) -> tuple[str, str, int]:
 def _describe_real(device: torch.device, limits: Limits, not_now: str | None = None) -> Device:
     """`not_now` stands for every library's version."""
     name, architecture, multiprocessors = identify(device)
-    listed = [library for library, known in limits.libraries.items() if architecture in known.targets]
+    targets = {library: known.targets.get(architecture) for library, known in limits.libraries.items()}
+    listed = [library for library, target in targets.items() if target and target.enabled]
     return Device(
         name=name,
         architecture=architecture,

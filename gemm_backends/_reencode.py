@@ -38,7 +38,8 @@ def reencode(data: Tensor, scale: Tensor, block: Block, twin: torch.dtype, allow
             f"first, {code:g} at {first}, {cause}. Pass allow_lossy=True to round their blocks, or multiply as it is"
         )
 
-    # A harmed block keeps its scale and is rounded by value, which costs its smallest values a bit and clips none.
+    # A harmed block keeps its scale and is rounded by value, which costs its smallest values a bit.
+    # Only an OCP block whose scale is too large to double can be clipped, in values that float32 cannot hold.
     blocks = block_max(harmed.to(torch.uint8), block).bool()
     by_value, values, largest = per_element(blocks, block, data.shape), data.float(), torch.finfo(twin).max
     finite = values.isfinite()

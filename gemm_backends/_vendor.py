@@ -49,14 +49,15 @@ class Handles:
 
     def of(self, stream: int) -> "_native.Handle":
         """`stream` is the device's current one. Raises `NotWhileCapturing` if it has no handle and none is spare."""
-        key = stream if self._wanted_spares else 0
-        handle = self._by_stream.get(key)
-        return handle if handle is not None and len(self._spares) >= self._wanted_spares else self._provide(key)
+        # A stream that has a handle never makes another, since a capture in any thread forbids that.
+        return self._by_stream.get(stream if self._wanted_spares else 0) or self.provide(stream)
 
-    def _provide(self, key: int) -> "_native.Handle":
+    def provide(self, stream: int) -> "_native.Handle":
+        """The same, and outside a capture it replaces the spares that were used."""
         from gemm_backends import _native
 
         exclusive = self._wanted_spares > 0
+        key = stream if exclusive else 0
         with self._lock, selected(self._device):
             if not (exclusive and capturing(self._device)):
                 while len(self._spares) < self._wanted_spares + (key not in self._by_stream):

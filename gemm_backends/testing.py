@@ -4,7 +4,7 @@ import torch
 
 from gemm_backends._blocks import RECIPES
 from gemm_backends._device import DeviceLike, describe
-from gemm_backends._encodings import E4M3_OF_FAMILY, dtype_name
+from gemm_backends._encodings import E4M3_OF_FAMILY, ENCODINGS, WIDE_DTYPES, check_dtype, dtype_name
 from gemm_backends.backends._library import Library, device_library
 
 __all__ = ["skip_reason"]
@@ -19,16 +19,23 @@ def skip_reason(
     device: DeviceLike = None,
     a_dtype: torch.dtype | None = None,
     b_dtype: torch.dtype | None = None,
-    out_dtype: torch.dtype = torch.bfloat16,
+    out_dtype: torch.dtype | None = None,
     bias_dtype: torch.dtype | None = None,
 ) -> str | None:
     """The rule by which the vendor library of `device` does not take `[m, k] @ [n, k].T` as it is, or None.
 
-    `device` is a torch device or an architecture. The encodings are by default its own e4m3. Sizes left out pass.
+    `device` is a torch device or an architecture. By default the operands are its own e4m3, and the output bfloat16.
+    Sizes that are left out pass.
     """
     if recipe not in RECIPES:
         raise ValueError(f"recipe is {recipe!r}; wanted one of {list(RECIPES)}")
-    description = describe(device)
+    for name, size in (("m", m), ("n", n), ("k", k)):
+        if size is not None and not hasattr(size, "__index__"):
+            raise TypeError(f"{name} is {size!r}; wanted an integer or None")
+    for name, dtype in {"a": a_dtype, "b": b_dtype, "out": out_dtype, "bias": bias_dtype}.items():
+        if dtype is not None:
+            check_dtype(f"{name}_dtype", dtype, tuple(ENCODINGS) if name in ("a", "b") else WIDE_DTYPES)
+    description, out_dtype = describe(device), out_dtype or torch.bfloat16
     library = device_library(description)
     if not isinstance(library, Library):
         return library

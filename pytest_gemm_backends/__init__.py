@@ -3,6 +3,8 @@
 It is a package of its own so that test runs which do not use it do not pay for importing torch.
 """
 
+from __future__ import annotations  # it is loaded into every pytest, and older ones lack some of these names
+
 import dataclasses
 import inspect
 
@@ -33,18 +35,25 @@ def pytest_configure(config: pytest.Config) -> None:
         "that are left out come from the test's parameters of the same names.",
     )
     if config.getoption("gemm_device"):
-        import gemm_backends
-
-        try:
-            gemm_backends.available_backends(config.getoption("gemm_device"))
-        except ValueError as error:
-            raise pytest.UsageError(f"--gemm-device: {error}") from error
+        _check_device(config.getoption("gemm_device"))
     if config.getoption("gemm_require_gpu") and not hasattr(config, "workerinput"):
         import torch
 
         if not torch.cuda.is_available():
             raise pytest.UsageError(f"--gemm-require-gpu is given, but torch {torch.__version__} sees no GPU")
         config.pluginmanager.register(_GpuTally())
+
+
+def _check_device(name: str) -> None:
+    from gemm_backends._device import describe, is_architecture
+
+    try:
+        description = describe(name)
+    except ValueError as error:
+        raise pytest.UsageError(f"--gemm-device: {error}") from error
+    listed = [known for known in description.limits.architectures if is_architecture(known)]
+    if is_architecture(name) and description.architecture not in listed:  # a typing mistake would skip every test
+        raise pytest.UsageError(f"--gemm-device is {name!r}; wanted a torch device or one of {listed}")
 
 
 @pytest.fixture(scope="session")

@@ -109,6 +109,11 @@ def test_routes_on_other_architectures(architecture, recipe, options, title):
     assert gb.explain(4096, 4096, 4096, recipe, device=architecture, **options).title == title
 
 
+def test_a_plan_says_why_fnuz_is_slow_and_what_to_do():
+    assert "reencode(allow_lossy=True)" in str(plan(4096, 4096, 4096, "rowwise", b_dtype=E4M3_FNUZ))
+    assert "reencode" not in str(gb.explain(4096, 4096, 4096, "blockwise", device="gfx942"))
+
+
 def test_a_layout_that_is_in_doubt_is_not_used_unless_an_overlay_asks(overlay):
     assert "turn its mxfp8 product off" in gb.explain(4096, 4096, 4096, "mxfp8", device="gfx1250").rejected["hipblaslt"]
     overlay(GFX1250_MXFP8.read_text())

@@ -1,5 +1,8 @@
 """The pytest plugin, as another project would use it, and the raw limits by which it skips."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from support import machines
@@ -15,7 +18,7 @@ HAS_GPU = torch.cuda.is_available()
 @pytest.mark.parametrize(
     "device, arguments, options, reason",
     [
-        ("gfx950", ("mxfp8", 16, 16, 128), {}, None),
+        ("gfx950:sramecc+:xnack-", ("mxfp8", 16, 16, 128), {"out_dtype": None}, None),
         ("gfx950", ("mxfp8", 16, 48, 160), {}, "MXFP8 on gfx950 needs K % 128"),
         ("gfx950", ("mxfp8", 17, 48, 160), {}, "MXFP8 on gfx950 needs M % 16, K % 128"),
         ("gfx950", ("mxfp8",), {"bias_dtype": torch.bfloat16}, "MXFP8 on gfx950 takes no bfloat16 bias"),
@@ -77,7 +80,20 @@ def test_the_marker_and_the_device_option(their_run):
     result.assert_outcomes(passed=1, skipped=1)
     result.stdout.fnmatch_lines(["SKIPPED * test_the_marker*: MXFP8 on gfx950 needs K % 128"])
     their_run(THEIR_TESTS, "--gemm-device", "cpu").assert_outcomes(skipped=2)
-    assert their_run(THEIR_TESTS, "--gemm-device", "tpu").ret == pytest.ExitCode.USAGE_ERROR
+    for mistake in ("tpu", "gfx905"):
+        assert their_run(THEIR_TESTS, "--gemm-device", mistake).ret == pytest.ExitCode.USAGE_ERROR
+
+
+def test_the_plugin_loads_without_torch_and_without_the_newest_pytest():
+    code = "import pytest, sys; vars(pytest).pop('TerminalReporter', None); import pytest_gemm_backends"
+    done = subprocess.run([sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules"], capture_output=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("mistake", [{"out_dtype": "bfloat16"}, {"a_dtype": torch.float16}, {"m": "16"}], ids=str)
+def test_a_mistake_is_no_reason_to_skip(mistake):
+    with pytest.raises(TypeError, match=f"{next(iter(mistake))} is "):
+        skip_reason("mxfp8", device="gfx950", **mistake)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from support.oracle import E4M3, E8M0, RECIPES, assert_product
 
 import gemm_backends as gb
 from gemm_backends import _steps
+from gemm_backends._limits.loader import current_limits
 from gemm_backends._ops import known_answer
 from gemm_backends.backends import _library
 
@@ -32,6 +33,15 @@ def test_the_architectures_that_the_whole_suite_leaves_out(emulate, architecture
         before = machine["products"]
         assert_product(gb.matmul(a, w.T, backend=machine.library), a, w.T)
         assert machine["products"] > before
+
+
+@pytest.mark.parametrize("architecture", sorted(set(current_limits().architectures) - {"cpu", "unknown"}))
+def test_each_cell_of_the_support_table(emulate, architecture):
+    emulate(architecture, fresh=False)
+    for recipe in RECIPES:
+        a, w = pair(17, 48, 160, recipe)
+        for backend in (None, gb.explain(4096, 4096, 4096, recipe, device=architecture).backend):
+            assert_product(gb.matmul(a, w.T, backend=backend), a, w.T)
 
 
 @pytest.mark.parametrize("architecture", ["sm_100", "gfx950"])
@@ -150,7 +160,7 @@ def test_a_failure_falls_back_with_one_warning(emulate, overlay, architecture, f
 
 
 def test_only_untried_routes_are_checked_once_and_the_random_state_is_left_alone(emulate):
-    for architecture, checks in (("sm_90", 0), ("sm_89", 3)):  # one product for each output type
+    for architecture, checks in (("sm_90", 0), ("sm_89", 6)):  # two products for each output type
         machine = emulate(architecture, triton=False)
         problems = [pair(m, 16, 128, "tensorwise") for m in (16, 32)]
         before, state = machine["products"], torch.get_rng_state()
@@ -158,6 +168,34 @@ def test_only_untried_routes_are_checked_once_and_the_random_state_is_left_alone
             results = [gb.matmul(a, w.T, backend="cublaslt") for a, w in problems]
         assert machine["products"] - before == checks + len(results)
         assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_library_that_lacks_only_a_bias_kernel_keeps_its_plain_product(emulate, overlay):
+    emulate("gfx950", triton=False)
+    outputs = "{bfloat16: [bfloat16], float16: [float16], float32: [float32]}"
+    overlay(f"libraries: {{hipblaslt: {{targets: {{gfx950: {{products: {{mxfp8: {{outputs: {outputs}}}}}}}}}}}}}")
+    a, w = pair(16, 16, 128, "mxfp8")
+    assert_product(gb.matmul(a, w.T, backend="hipblaslt"), a, w.T)
+    with pytest.raises(gb.UnsupportedError, match="INTERNAL_ERROR"):
+        gb.matmul(a, w.T, bias=randn(16, dtype=BF16), backend="hipblaslt")
+
+
+def test_a_refusal_on_a_later_stream_falls_back_too(emulate):
+    machine = emulate("gfx950", triton=False)
+    a, w = pair(16, 16, 128, "tensorwise")
+    gb.matmul(a, w.T)
+    machine.stream, machine["has_no_kernels"] = 1, 1
+    with pytest.warns(UserWarning, match="no safe kernel"):
+        assert_product(gb.matmul(a, w.T), a, w.T)
+
+
+def test_a_library_that_is_switched_off_is_never_called(emulate, overlay):
+    machine = emulate("gfx942", triton=False)
+    overlay("libraries: {hipblaslt: {targets: {gfx942: {enabled: false}}}}")
+    before, a = machine["handles"], gb.quantize(randn(4, 32), "rowwise")
+    gb.warmup("cpu")
+    assert_product(gb.matmul(a, a.T), a, a.T)
+    assert machine["handles"] == before
 
 
 def test_a_library_too_old_is_not_used(emulate):
@@ -230,7 +268,10 @@ def test_captures_on_more_streams_than_there_are_spare_handles(emulate, overlay)
     with pytest.warns(UserWarning, match="cannot make a handle during a capture"):
         assert library_products(machine, functions, operands) == 0
     machine.stream, machine["capturing"] = 0, 0
-    functions[0]()  # any call outside a capture makes new spares
+    handles = machine["handles"]
+    functions[0]()  # another thread might still be capturing
+    assert machine["handles"] == handles
+    gb.warmup("cpu")
     machine.stream, machine["capturing"] = 3, 1
     assert library_products(machine, functions, operands) == 3
 

@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
+import torch
 import typer
 from rich.console import Console
 from rich.progress import track
@@ -13,7 +14,7 @@ from rich.progress import track
 from gemm_backends import _registry, _vendor
 from gemm_backends._cli.info import environment, print_environment
 from gemm_backends._cli.output import JsonOption, print_json, print_table, write_json
-from gemm_backends._device import Device, describe, resolve
+from gemm_backends._device import Device, describe, identify, resolve
 from gemm_backends._limits.schema import Version
 from gemm_backends._selftest import Check, operations, probes
 
@@ -25,6 +26,8 @@ def selftest(
 ) -> None:
     """Check every backend and recipe on this card, and probe the limits. The exit status is 1 if a check fails."""
     real, start = resolve(device), time.perf_counter()
+    # Describing the device makes hipBLASLt's first handle, which is where that library is known to end the process.
+    write_json({"device": identify(real)[0], "torch": str(torch.__version__), "stopped_in": "loading"}, output)
     description = describe(real)
     checks = [*_loading(description), *operations.checks(description, real), *probes.checks(description, real)]
     results: list[dict[str, str]] = []

@@ -43,13 +43,18 @@ def require(plan: Plan, backend: Backend, description: Device, device: torch.dev
 
 
 def _check(trial: "Trial") -> str | None:
-    """One product for each output type, with a bias and accumulation where the route has them."""
+    """A plain product for each output type, and one with the bias and accumulation that the route has for it."""
     route, refusals = trial.route, []
     size = tuple(map(round_up, SIZE, route.multiples))
-    for out_dtype, bias_dtypes in route.outputs:
+    cases = dict.fromkeys(
+        (out_dtype, *extras)
+        for out_dtype, biases in route.outputs
+        for extras in ((None, False), (next(iter(biases), None), out_dtype in route.accumulates))
+    )
+    for out_dtype, bias_dtype, accumulate in cases:
         try:
-            error = trial.error(size, out_dtype, next(iter(bias_dtypes), None), out_dtype in route.accumulates)
-        except UnsupportedError as refusal:  # of this output type; real products will meet it too
+            error = trial.error(size, out_dtype, bias_dtype, accumulate)
+        except UnsupportedError as refusal:  # of this case alone; real products like it will meet it too
             refusals.append(str(refusal))
             continue
         except torch.OutOfMemoryError:
@@ -58,7 +63,7 @@ def _check(trial: "Trial") -> str | None:
             return f"its known-answer check ({route.untried}) did not run: {crash}"
         if not is_right(error, out_dtype):
             return f"it failed its known-answer check ({route.untried}) with an error of {error:.2g}"
-    return refusals[0] if len(refusals) == len(route.outputs) else None
+    return refusals[0] if len(refusals) == len(cases) else None
 
 
 def is_right(error: float, out_dtype: torch.dtype) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 from gemm_backends import _vendor
 from gemm_backends._cache import Bound, Cache
 from gemm_backends._device import Device, describe
-from gemm_backends._errors import NotWhileCapturing
+from gemm_backends._errors import UnsupportedError
 from gemm_backends._ops.checks import check_not_tracked, check_options, check_output
 from gemm_backends._ops.dispatch import active_modes, define, intercepted, is_compiling, with_e8m0, without_e8m0
 from gemm_backends._ops.matrices import Side, weight_storage
@@ -61,7 +61,7 @@ def matmul(
             check_not_tracked(out)
         try:
             return run(left.data, left.scale, right.data, right.scale, bias, out)
-        except NotWhileCapturing:
+        except UnsupportedError:
             pass  # plan again, round what this stream lacks
     if intercepted(left.data, left.scale, right.data, right.scale, bias, out):
         return _dispatch(a, b, bias, out_dtype, out, accumulate, precision, backend)

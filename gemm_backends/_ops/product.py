@@ -14,6 +14,7 @@ from torch import Tensor
 from gemm_backends import _executor, _registry, _vendor
 from gemm_backends._cache import Bound, Cache
 from gemm_backends._device import Device
+from gemm_backends._encodings import in_family
 from gemm_backends._errors import NotWhileCapturing, UnsupportedError
 from gemm_backends._ops import known_answer
 from gemm_backends._ops.matrices import Side, as_matrix, overlaps_itself, span_bytes, views_as_matrix
@@ -29,6 +30,11 @@ Run = Callable[[Tensor, Tensor | None, Tensor, Tensor | None, Tensor | None, Ten
 # Why a route that was offered could not be bound, by (problem, device, backend, route).
 _refusals: Cache[str] = Cache()
 _warned: Cache[bool] = Cache()
+
+_WIDENED_FNUZ = (
+    "FNUZ may hold codes with no OCP twin, so this runs at the BF16 rate or below. `prepare` converts a weight that "
+    "has none, and `reencode(allow_lossy=True)` any"
+)
 
 
 @dataclass(frozen=True)
@@ -78,7 +84,8 @@ class Product:
         )
         notes = ("a: copy to merge the leading axes",) * self.a.copies
         notes += ("out: work on a contiguous copy",) * (self.out_given and not self.out_is_matrix)
-        return dataclasses.replace(plan, notes=notes)
+        remarks = (_WIDENED_FNUZ,) * _widens_fnuz(plan, self.device)
+        return dataclasses.replace(plan, notes=notes, remarks=plan.remarks + remarks)
 
     def _known_failure(self, backend: str, route: Route) -> str | None:
         refusal = _refusals.entries.get((self.problem, self.device, backend, route.name))
@@ -126,11 +133,16 @@ class Product:
         return run
 
 
+def _widens_fnuz(plan: Plan, device: Device) -> bool:
+    dtypes = (plan.adapted.a.data.dtype, plan.adapted.b.data.dtype)
+    return any(in_family(dtype, "ocp") in set(device.facts.multiplies) - {dtype} for dtype in dtypes)
+
+
 def run_cached(runs: Cache[Run], key: object, bind: Callable[[], Bound[Run]], tensors: tuple[Any, ...]) -> Tensor:
     if (run := runs.entries.get(key)) is not None:
         try:
             return run(*tensors)
-        except NotWhileCapturing:
+        except UnsupportedError:
             pass  # plan again, round what this stream lacks
     return runs.keep(key, bind())(*tensors)
 

@@ -31,7 +31,7 @@ def warmup(device: torch.device | str | int | None = None) -> None:
         for name, version in description.libraries.items():
             if isinstance(version, Version):
                 spares = description.limits.libraries[name].spare_handles
-                _vendor.handles(name, real, spares).of(_vendor.stream_getter(real)())
+                _vendor.handles(name, real, spares).provide(_vendor.stream_getter(real)())
         for plan in native_plans(description):
             with contextlib.suppress(UnsupportedError):  # a product that wants the route will say so
                 known_answer.require(plan, backends[plan.backend], description, real)

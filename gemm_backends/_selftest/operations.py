@@ -1,6 +1,7 @@
 """Every backend in every recipe that it offers, against float64 on the CPU; and the quantiser against the CPU's."""
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -27,12 +28,14 @@ class _Case:
     foreign: bool = False  # in the encoding of the other family
 
 
-_CASES = {
-    "ragged, with a bias": _Case((17, 47, 168), bias=True),
-    "decode, prepared": _Case((16, 272, 640), prepared=True),
-    "prefill, to float32": _Case((400, 272, 640), torch.float32),
-    "the other encoding": _Case((16, 272, 640), foreign=True),
-}
+def _cases(description: Device) -> dict[str, _Case]:
+    side = 128 * math.isqrt(description.multiprocessors) + 144  # more tiles than multiprocessors
+    return {
+        "ragged, with a bias": _Case((17, 47, 168), bias=True),
+        "decode, prepared": _Case((16, 272, 640), prepared=True),
+        "prefill, to float32": _Case((max(side, 272), side, 640), torch.float32),
+        "the other encoding": _Case((16, 272, 640), foreign=True),
+    }
 
 
 def checks(description: Device, device: torch.device) -> Iterator[Check]:
@@ -41,7 +44,7 @@ def checks(description: Device, device: torch.device) -> Iterator[Check]:
     for scaling in SCALINGS:
         yield Check("quantize", scaling, functools.partial(_quantiser, scaling, native, device))
     for recipe, scalings in RECIPES.items():
-        for name, case in _CASES.items():
+        for name, case in _cases(description).items():
             dtype = foreign if case.foreign else native
             problem = Problem.nominal(*(Form.of(dtype, scaling) for scaling in scalings))
             problem = replace(problem, out=replace(problem.out, dtype=case.out_dtype))
@@ -49,6 +52,8 @@ def checks(description: Device, device: torch.device) -> Iterator[Check]:
             for backend in dict.fromkeys(plan.backend for plan in plans):
                 run = functools.partial(_product, backend, recipe, case, dtype, device)
                 yield Check(backend, f"{recipe}: {name}", run)
+        yield Check("linear", f"{recipe}: quantised", functools.partial(_layer, *scalings, device))
+        yield Check("linear", f"{recipe}: wide", functools.partial(_layer, "none", scalings[1], device))
         if device.type == "cuda":
             yield Check("graph", recipe, functools.partial(_captured, recipe, device))
 
@@ -60,8 +65,11 @@ def _uneven(rows: int, k: int) -> Tensor:
     return (torch.randn(rows, k, generator=generator) * sizes).bfloat16()
 
 
-def _verdict(result: Tensor, a: gb.ScaledTensor, weight: gb.ScaledTensor, bias: Tensor | None) -> tuple[Status, str]:
-    left, right = (operand.to("cpu").dequantize(torch.float64) for operand in (a, weight))
+def _verdict(
+    result: Tensor, a: gb.ScaledTensor | Tensor, weight: gb.ScaledTensor, bias: Tensor | None
+) -> tuple[Status, str]:
+    left = a.cpu().double() if isinstance(a, Tensor) else a.to("cpu").dequantize(torch.float64)
+    right = weight.to("cpu").dequantize(torch.float64)
     if bias is not None:  # as one more term
         left, right = torch.cat([left, left.new_ones(len(left), 1)], 1), torch.cat([right, bias.cpu()[:, None]], 1)
     error = row_error(result.cpu(), left, right)
@@ -77,6 +85,12 @@ def _product(backend: str, recipe: str, case: _Case, dtype: torch.dtype, device:
     bias = (64 * _uneven(1, n)[0]).to(device) if case.bias else None
     b = (gb.prepare(weight) if case.prepared else weight).T
     return _verdict(gb.matmul(a, b, bias=bias, out_dtype=case.out_dtype, backend=backend), a, weight, bias)
+
+
+def _layer(activations: str, weight_scaling: str, device: torch.device) -> tuple[Status, str]:
+    x, weight = _uneven(301, 648).to(device), gb.quantize(_uneven(272, 648).to(device), weight_scaling)
+    result = gb.linear(x, gb.prepare(weight), activations=activations)
+    return _verdict(result, x if activations == "none" else gb.quantize(x, activations), weight, None)
 
 
 def _quantiser(scaling: str, dtype: torch.dtype, device: torch.device) -> tuple[Status, str]:

@@ -34,9 +34,8 @@ class TritonBackend:
         aligned = {"multiples": (1, 1, _VECTOR_BYTES), "operand_alignment": _VECTOR_BYTES}
         routes = [route("aligned", tile, **aligned), route("unaligned", tile)]
         if large := tiles.large_gemm_tiles(problem, device):
-            routes.append(
-                route("large", large, operand_alignment=_VECTOR_BYTES, max_stride_bytes=_MAX_DESCRIPTOR_STRIDE)
-            )
+            terms = {"operand_alignment": _VECTOR_BYTES, "max_stride_bytes": _MAX_DESCRIPTOR_STRIDE}
+            routes.insert(0, route("large", large, **terms))  # first, to win a tie
         # Every finite OCP code has a FNUZ twin, so converting is exact, and brings FNUZ matrix units into play.
         converted = tiles.gemm_tiles(_in_fnuz(problem), device)
         if converted.dot == "float8" and tile.dot != "float8":
