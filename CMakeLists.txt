@@ -5,7 +5,7 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
 # The vendor library is bound at run time, so the build needs no toolkit and no torch.
-add_library(lt STATIC native/library.cpp native/gemm.cpp)
+add_library(lt STATIC native/library.cpp native/gemm.cpp native/launch.cpp)
 set_target_properties(lt PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 target_include_directories(lt PUBLIC native)
 target_link_libraries(lt PUBLIC ${CMAKE_DL_LIBS})

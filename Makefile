@@ -8,6 +8,8 @@ EXTRAS ?= dev
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 JOBS ?= auto
 SHARDS ?= 8
+TOOL ?= memcheck
+SANITIZED ?= ragged and not reference
 
 ifeq ($(VENV),)
 RUN := $(PYTHON)
@@ -48,12 +50,13 @@ check-install: $(READY)
 # Each shard has a sanitizer of its own: one that follows pytest-xdist's workers takes minutes to start them.
 sanitize: $(READY)
 	seq $(SHARDS) | PYTORCH_NO_CUDA_MEMORY_CACHING=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 xargs -P 0 -I {} \
-		compute-sanitizer --target-processes application-only --error-exitcode 1 \
-		$(RUN) -m pytest -q -m gpu -k "ragged and not reference" --shard {}/$(SHARDS)
+		compute-sanitizer --tool $(TOOL) --target-processes application-only --error-exitcode 1 \
+		$(RUN) -m pytest -q -m gpu -k "$(SANITIZED)" --shard {}/$(SHARDS)
 
 benchmarks: $(READY)
 	$(RUN) -m gemm_backends bench
 	$(RUN) -m gemm_backends bench --backend triton --suite prefill
+	$(RUN) benchmarks/decode.py
 	$(RUN) benchmarks/host_time.py
 	$(RUN) benchmarks/error_against_k.py
 	$(RUN) benchmarks/cast.py

@@ -48,6 +48,7 @@ architectures:
     shared_memory_kib: 227
     tensor_descriptors: true
     compiler_promotes: true
+    hopper_kernels: true
     source: measured
   sm_100: &blackwell {<<: *ada, title: B200, shared_memory_kib: 227, tensor_descriptors: true}
   sm_103: {<<: *blackwell, title: B300}
@@ -363,16 +364,17 @@ speed:
   copy_share: 0.8
   # Of the `triton` figures below, on an architecture that our kernels have not been tuned on. A guess.
   untuned_share: 0.7
-  # By `backend.route`, else by `backend`: a fixed time, and shares of the card's peak rate and bandwidth.
+  # By `backend.route`, else by `backend`: a fixed time, shares of the card's peak rate and bandwidth, and the least
+  # time for each 1024 of K.
   routes:
-    cublaslt: {latency_us: 3.0, compute: 0.58, bandwidth: 0.75}
-    cublaslt.tensorwise: {latency_us: 2.5, compute: 0.72, bandwidth: 0.88}
-    cublaslt.rowwise: {latency_us: 3.0, compute: 0.70, bandwidth: 0.78}
-    cublaslt.blockwise: {latency_us: 3.0, compute: 0.66, bandwidth: 0.76}
+    cublaslt: {latency_us: 5.0, compute: 0.58, bandwidth: 0.75, serial_us: 1.8}
+    cublaslt.tensorwise: {latency_us: 3.5, compute: 0.72, bandwidth: 0.88, serial_us: 0.55}
+    cublaslt.rowwise: {latency_us: 5.5, compute: 0.70, bandwidth: 0.84, serial_us: 2.15}
+    cublaslt.blockwise: {latency_us: 4.5, compute: 0.66, bandwidth: 0.80, serial_us: 1.8}
     cublaslt.mxfp8: {latency_us: 3.0, compute: 0.66, bandwidth: 0.76, source: assumed}
     hipblaslt: {latency_us: 3.0, compute: 0.66, bandwidth: 0.76, source: assumed}
     hipblaslt.tensorwise: {latency_us: 2.5, compute: 0.72, bandwidth: 0.88, source: assumed}
     widen: {latency_us: 7.0, compute: 0.78, bandwidth: 0.85}
-    triton: {latency_us: 5.0, compute: 0.45, bandwidth: 0.70}
-    triton.large: {latency_us: 5.0, compute: 0.50, bandwidth: 0.70}
-    triton.unaligned: {latency_us: 5.0, compute: 0.05, bandwidth: 0.10}
+    triton: {latency_us: 7.0, compute: 0.45, bandwidth: 0.70}
+    triton.large: {latency_us: 7.0, compute: 0.50, bandwidth: 0.70}
+    triton.unaligned: {latency_us: 7.0, compute: 0.05, bandwidth: 0.10}

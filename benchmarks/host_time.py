@@ -41,13 +41,15 @@ def measure(recipe: str) -> tuple[str, ...]:
     candidates = {
         "matmul": lambda: gb.matmul(a, w.T, backend=backend),
         "quantize": lambda: gb.quantize(x, scaling),
-        "linear": lambda: gb.linear(x, w, activations=scaling),
+        "linear": lambda: gb.linear(x, w),
     }
-    if peer := torch_product(recipe, a, w, fast=False):
-        candidates["torch"] = peer
+    # Torch has no MXFP8 on Hopper, so that is set beside its quickest call.
+    per_tensor = (gb.quantize(tensor, "tensorwise") for tensor in (x, weight))
+    peer = torch_product(recipe, a, w, fast=False) or torch_product("tensorwise", *per_tensor, fast=False)
+    candidates |= {"torch": peer, "bf16": lambda: torch.nn.functional.linear(x, weight)}
     us = microseconds(candidates)
-    ratio = us["matmul"] / us["torch"] if peer else None
-    times = (number(us.get(name), ".1f") for name in ("matmul", "torch", "quantize", "linear"))
+    ratio = us["matmul"] / us["torch"]
+    times = (number(us.get(name), ".1f") for name in ("matmul", "torch", "quantize", "linear", "bf16"))
     return recipe, backend, number(ratio, ".2f"), *times
 
 
@@ -56,7 +58,16 @@ def main() -> None:
         raise SystemExit("error: this benchmark needs a GPU")
     print_environment(environment("cuda"))
     print_table(
-        ("recipe", "backend", "matmul / torch", "matmul, us", "torch._scaled_mm, us", "quantize, us", "linear, us"),
+        (
+            "recipe",
+            "backend",
+            "matmul / torch",
+            "matmul, us",
+            "torch._scaled_mm, us",
+            "quantize, us",
+            "linear, us",
+            "BF16, us",
+        ),
         [measure(recipe) for recipe in RECIPES],
     )
 

@@ -5,6 +5,7 @@ import pkgutil
 # In a checkout that shadows an installed copy, this still finds the installed native module.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from gemm_backends._bench.tune import tune
 from gemm_backends._cat import cat
 from gemm_backends._errors import CheckpointError, LimitsError, UnsupportedError
 from gemm_backends._ops.explain import explain, explain_linear, explain_matmul
@@ -35,6 +36,7 @@ __all__ = [
     "prepare",
     "quantize",
     "register_backend",
+    "tune",
     "unpad_scales",
     "warmup",
 ]

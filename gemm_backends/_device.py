@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from gemm_backends import _vendor
+from gemm_backends import _nvrtc, _vendor
 from gemm_backends._errors import NotWhileCapturing
 from gemm_backends._limits.loader import current_limits
 from gemm_backends._limits.schema import Architecture, Card, Limits, Version
@@ -31,6 +31,7 @@ class Device:
     has_triton: bool
     libraries: Mapping[str, Version | str]  # each one's version, or why it cannot be loaded
     limits: Limits
+    lacks_nvrtc: str | None = None  # why our CUDA kernels cannot be compiled for it
     provisional: str | None = None  # why this holds only until the capture in progress ends
 
     @property
@@ -47,12 +48,15 @@ class Device:
         """This card's peak rates, or those of its nearest relative."""
         return self.limits.cards[self.card_name or _first_card(self.architecture, self.limits) or _UNKNOWN]
 
-    def route_seconds(self, backend: str, route: str, bf16_flops: float, fp8_flops: float, moved_bytes: float) -> float:
+    def route_seconds(
+        self, backend: str, route: str, bf16_flops: float, fp8_flops: float, moved_bytes: float, k: int = 0
+    ) -> float:
         """The time that the limits' speed table predicts for this much work."""
         routes, rates = self.limits.speed.routes, self.rates
         speed = routes.get(f"{backend}.{route}") or routes[backend]
         arithmetic = (bf16_flops / rates.bf16_tflops + fp8_flops / rates.fp8_tflops) / 1e12 / speed.compute
-        return speed.latency_us / 1e6 + max(arithmetic, moved_bytes / rates.bandwidth_gb_s / 1e9 / speed.bandwidth)
+        memory = moved_bytes / rates.bandwidth_gb_s / 1e9 / speed.bandwidth
+        return speed.latency_us / 1e6 + max(arithmetic, memory, speed.serial_us / 1e6 * k / 1024)
 
     def portable_seconds(self, route: str, bf16_flops: float, fp8_flops: float, moved_bytes: float) -> float:
         """The same for our Triton products, which are tuned only where they have been measured."""
@@ -142,6 +146,7 @@ def _describe_real(device: torch.device, limits: Limits, not_now: str | None = N
         has_triton=architecture != "cpu" and importlib.util.find_spec("triton") is not None,
         libraries={library: not_now or _version(library, device, limits) for library in listed},
         limits=limits,
+        lacks_nvrtc=_nvrtc.unavailable() if device.type == "cuda" and not torch.version.hip else "it needs CUDA",
         provisional=not_now,
     )
 

@@ -85,9 +85,9 @@ def _redo_if(
 
     tensors, described = [], []
     for (data, scale), rows, operand in zip(operands, (problem.m, problem.n), (problem.a, problem.b), strict=True):
-        assert scale is not None  # only FP8 operands reach a route that converts
-        tensors.append((_corner(data, (rows, problem.k)), untiled(scale)))
-        described.append(Operand(Matrix.of(tensors[-1][0]), Matrix.of(tensors[-1][1]), operand.block))
+        data, scale = _corner(data, (rows, problem.k)), None if scale is None else untiled(scale)
+        tensors.append((data, scale))
+        described.append(Operand(Matrix.of(data), None if scale is None else Matrix.of(scale), operand.block))
     again = dataclasses.replace(
         problem,
         a=described[0],

@@ -1,4 +1,5 @@
 import enum
+from collections.abc import Sequence
 
 class Type(enum.Enum):
     float32 = 0
@@ -62,3 +63,12 @@ class Gemm:
         stream: int,
         /,
     ) -> None: ...
+
+class Kernel:
+    def __init__(self, cubin: bytes, name: str, device: int, threads: int, shared_bytes: int, /) -> None: ...
+
+class Launch:
+    def __init__(
+        self, kernel: Kernel, blocks: int, cluster: int, a: Sequence[int], b: Sequence[int], constants: bytes, /
+    ) -> None: ...
+    def run(self, a: int, a_scale: int, b: int, b_scale: int, bias: int, out: int, stream: int, /) -> None: ...

@@ -1,6 +1,7 @@
 """Chooses a route. A pure function of descriptions, so it plans for any GPU on any machine."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 
 from gemm_backends._device import Device
@@ -9,9 +10,11 @@ from gemm_backends._errors import UnsupportedError
 from gemm_backends._plan import Plan, Steps
 from gemm_backends._problem import Problem, Route
 from gemm_backends._steps import adapt, steps_seconds
+from gemm_backends._tuning import Winner
 from gemm_backends.backends import Backend
 
 EMPTY = Route("empty", 0.0)  # no products to sum: the executor writes the result itself
+_TUNED = -1.0  # ranks before any predicted time
 
 
 def make_plan(
@@ -22,8 +25,9 @@ def make_plan(
     pinned: str | None = None,
     owns_out: bool = True,
     failure: Callable[[str, Route], str | None] = lambda backend, route: None,
+    tuned: Winner | None = None,
 ) -> Plan:
-    """The plan with the least predicted time, among all backends or the `pinned` one's routes.
+    """The plan with the least predicted time, among all backends or the `pinned` one's routes, or else the `tuned` one.
 
     `failure(backend, route)` says why a route proved unable to run this problem, if it did. Such a route is passed
     over, unless it is the pinned backend's best: that raises.
@@ -49,6 +53,8 @@ def make_plan(
                 rejected[name] = str(error)
                 continue
             seconds = route.seconds + steps_seconds(adapted, steps, device)
+            if tuned and (name, route.name) == tuned[:2]:
+                route, seconds = dataclasses.replace(route, choice=tuned.choice), _TUNED
             if name not in best or seconds < best[name][0]:
                 best[name] = (seconds, route, adapted, steps)
 
@@ -70,6 +76,9 @@ def make_plan(
     remarks = [failed[winner]] if winner in failed else []
     if route.untried:
         remarks.append(f"untried on {device.architecture} hardware, so it must pass a known-answer check at first use")
+    if tuned and seconds == _TUNED:
+        seconds = tuned.us / 1e6
+        remarks.append(f"chosen by the tuning file, at {tuned.us:.1f} us")
     return Plan(winner, route, device.name, problem, adapted, steps, seconds, rejected, remarks=tuple(remarks))
 
 
@@ -87,7 +96,9 @@ def every_plan(problem: Problem, device: Device, backends: Mapping[str, Backend]
         routes = _routes(backend, problem, device)
         for route in () if isinstance(routes, str) else routes:
             with contextlib.suppress(UnsupportedError):
-                yield Plan(name, route, device.name, problem, *adapt(problem, route, True), route.seconds, {})
+                adapted, steps = adapt(problem, route, True)
+                seconds = route.seconds + steps_seconds(adapted, steps, device)
+                yield Plan(name, route, device.name, problem, adapted, steps, seconds, {})
 
 
 def _routes(backend: Backend, problem: Problem, device: Device) -> list[Route] | str:
@@ -101,6 +112,8 @@ def _routes(backend: Backend, problem: Problem, device: Device) -> list[Route] |
 
 
 def _why_slower(seconds: float, best_seconds: float) -> str:
+    if best_seconds == _TUNED:
+        return "not the winner in the tuning file"
     if seconds <= best_seconds or best_seconds <= 0:
         return "expected to be no faster"
     ratio = seconds / best_seconds

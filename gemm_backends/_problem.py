@@ -152,3 +152,4 @@ class Route:
     # Set if the kernel has never been seen to work on this architecture: a name for what must pass a known-answer
     # check before its first use. The backend's routes with one name share one check.
     untried: str | None = None
+    choice: tuple[int, ...] = ()  # one of the backend's `choices` for this route, set by tuning; empty for its default

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from gemm_backends import _cache
 from gemm_backends._device import DeviceLike, describe
 from gemm_backends.backends import PROTOCOL_VERSION, Backend
+from gemm_backends.backends._hopper import HopperBackend
 from gemm_backends.backends._lt import LtBackend
 from gemm_backends.backends._reference import ReferenceBackend
 from gemm_backends.backends._triton import TritonBackend
@@ -18,7 +19,14 @@ ENTRY_POINT_GROUP = "gemm_backends.backends"
 # Replaced, never changed, so that planning in other threads needs no lock. On a tie the earlier backend wins.
 _backends: Mapping[str, Backend] = {
     backend.name: backend
-    for backend in (LtBackend("cublaslt"), LtBackend("hipblaslt"), WidenBackend(), TritonBackend(), ReferenceBackend())
+    for backend in (
+        LtBackend("cublaslt"),
+        LtBackend("hipblaslt"),
+        HopperBackend(),
+        WidenBackend(),
+        TritonBackend(),
+        ReferenceBackend(),
+    )
 }
 _entry_points_loaded = False
 _lock = threading.RLock()  # a plugin may call back into this module while it is imported

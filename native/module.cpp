@@ -7,9 +7,14 @@
 #include <nanobind/stl/vector.h>
 
 #include "gemm.h"
+#include "launch.h"
 
 namespace nb = nanobind;
 using namespace gb;
+
+namespace {
+std::string_view view(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+}  // namespace
 
 NB_MODULE(_native, module) {
   // Cached products outlive the module at interpreter exit.
@@ -68,4 +73,14 @@ NB_MODULE(_native, module) {
              uintptr_t stream) { gemm.run(algorithm, {a, a_scale, b, b_scale, bias, out, workspace, stream}); },
           // A launch blocks while the device's queue is full.
           nb::call_guard<nb::gil_scoped_release>());
+
+  nb::class_<Kernel>(module, "Kernel")
+      .def("__init__",
+           [](Kernel* self, nb::bytes cubin, const std::string& name, int device, unsigned threads,
+              unsigned shared_bytes) { new (self) Kernel(view(cubin), name, device, threads, shared_bytes); });
+
+  nb::class_<Launch>(module, "Launch")
+      .def("__init__", [](Launch* self, const Kernel& kernel, unsigned blocks, unsigned cluster, Boxes a, Boxes b,
+                          nb::bytes constants) { new (self) Launch(kernel, blocks, cluster, a, b, view(constants)); })
+      .def("run", &Launch::run, nb::call_guard<nb::gil_scoped_release>());
 }

@@ -16,6 +16,7 @@ folder = pathlib.Path(sys.argv[1])
 for path in (gb.__file__, _native.__file__, shipped_path()):
     assert folder in pathlib.Path(path).parents, path
 assert (folder / "gemm_backends" / "py.typed").exists() and (folder / "pytest_gemm_backends").is_dir()
+assert (folder / "gemm_backends" / "_kernels" / "cuda" / "decode.cu").exists()
 assert gb.linear(torch.ones(1, 40), gb.quantize(torch.full((1, 40), 2.0), "mxfp8")).item() == 80
 """
 
@@ -35,7 +36,7 @@ def main():
             paths = [str(folder), *(path for path in sys.path if path.endswith("-packages"))]
             options = {"cwd": scratch, "env": os.environ | {"PYTHONPATH": os.pathsep.join(paths)}}
             run(sys.executable, "-S", "-c", USE, folder, **options)
-            command = (folder / "bin" / "gemm-backends", "explain", 16, 256, 512, "rowwise", "--device", "sm_90")
+            command = (folder / "bin" / "gemm-backends", "explain", 4096, 4096, 4096, "rowwise", "--device", "sm_90")
             report = run(sys.executable, "-S", *command, stdout=subprocess.PIPE, **options).stdout
             assert "cublaslt (rowwise)" in report, report
             print(f"works when installed from {source}")

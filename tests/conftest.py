@@ -23,6 +23,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     os.environ.pop("GEMM_BACKENDS_LIMITS", None)
+    os.environ["GEMM_BACKENDS_TUNING"] = os.path.join(os.devnull, "untuned.json")
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
     chosen = config.getoption("gemm_device") or ""
@@ -130,6 +131,10 @@ class Target:
     def is_library(self):
         return self.backend in ("cublaslt", "hipblaslt")
 
+    @property
+    def has_only_fp8_sums(self):
+        return self.is_library or self.backend == "hopper"
+
     def matmul(self, a, b, **options):
         return self._counted(gb.matmul, a, b, **options)
 
@@ -157,6 +162,8 @@ def _targets(config):
             yield place, library, recipes
         if recipes and (everything or place == "gfx942"):
             yield place, "widen", ("mxfp8",)
+        if (place, architecture) == ("cuda", "sm_90"):  # CUDA kernels cannot be emulated
+            yield place, "hopper", RECIPES
         if everything:
             yield from ((place, backend, RECIPES) for backend in ("triton", None))
 

@@ -30,7 +30,7 @@ def test_info(command):
     status, text = command("info --device sm_90 --json")
     report = json.loads(text)
     assert (status, report["card"]["fp8_tflops"], report["versions"]["cublaslt"]) == (0, 1979, "13.1.0")
-    assert report["recipes"]["mxfp8"]["runs_on"] == ["widen", "triton", "reference"]
+    assert report["recipes"]["mxfp8"]["runs_on"] == ["hopper", "widen", "triton", "reference"]
     assert "no: it needs a GPU" in command("info --device cpu")[1]
 
 
@@ -88,6 +88,9 @@ def test_the_benchmarks_error_measure():
         ("explain 1 1 1 1x32,rows", "a scaling is 'rows'"),
         ("selftest --device gfx950", "wanted a device to run on"),
         ("selftest --device cpu --output no/such/report.json", "cannot be written"),
+        ("tune --shape 16x256", "--shape is '16x256'"),
+        ("tune --shape 1x8x16 --recipe fp4", "--recipe is 'fp4'"),
+        ("tune --shape 1x8x16 --device cpu", "cannot be written"),
         ("info --device tpu", "device is 'tpu'"),
     ],
 )
@@ -147,3 +150,11 @@ def test_selftest_reports_a_library_that_gives_wrong_numbers(command, tmp_path, 
     status, results = selftest_results(command, tmp_path)
     assert status == 1 and results["cublaslt", "rowwise: decode, prepared"][0] == "failed"
     assert results["reference", "rowwise: decode, prepared"][0] == "ok"
+
+
+def test_tune(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("GEMM_BACKENDS_TUNING", str(tmp_path / "tuning.json"))
+    status, text = command("tune --shape 4x16x64 --recipe mxfp8 --device cpu --json")
+    report = json.loads(text)
+    assert status == 0 and [result["activations"] for result in report["results"]] == ["mxfp8", "none"]
+    assert [len(winners) for winners in json.loads(Path(report["file"]).read_text())["cards"].values()] == [2]

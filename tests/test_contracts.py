@@ -78,7 +78,11 @@ def assert_compiles(table, fields, preamble="", includes=(), also=()):
         "version_major_unit",
     }
     claims = [*(f"int(gb::{table}.{field}) == int({value})" for field, value in fields.items()), *also]
-    source = "\n".join(['#include "traits.h"', preamble, *(f"static_assert({claim});" for claim in claims)])
+    assert_hold(claims, f'#include "traits.h"\n{preamble}', includes)
+
+
+def assert_hold(claims, preamble, includes):
+    source = "\n".join([preamble, *(f"static_assert({claim});" for claim in claims)])
     command = [
         os.environ.get("CXX", "c++"),
         "-std=c++17",
@@ -95,10 +99,39 @@ def installed(module):
     return importlib.util.find_spec(module.partition(".")[0]) and importlib.import_module(module)
 
 
-def test_cublaslt_against_nvidias_header(need):
+@pytest.fixture
+def cuda_headers(need):
     folders = (folder for path in sys.path for folder in Path(path).glob("nvidia/*/include"))
-    complete = [f for f in folders if all((f / name).exists() for name in ("cublasLt.h", "crt", "nv/target"))]
-    need(complete, "cublasLt.h and what it includes, from the contracts extra")
+    complete = [f for f in folders if all((f / name).exists() for name in ("cublasLt.h", "cuda.h", "crt", "nv/target"))]
+    return need(complete, "NVIDIA's headers, from the contracts extra")[:1]
+
+
+def test_the_driver_against_nvidias_header(cuda_headers):
+    numbers = {
+        "kMaxDynamicSharedBytes": "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES",
+        "kClusterDimension": "CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION",
+        "kProgrammaticStreamSerialization": "CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION",
+        "kUint8": "CU_TENSOR_MAP_DATA_TYPE_UINT8",
+        "kNoInterleave": "CU_TENSOR_MAP_INTERLEAVE_NONE",
+        "kSwizzle128": "CU_TENSOR_MAP_SWIZZLE_128B",
+        "kPromoteTo256": "CU_TENSOR_MAP_L2_PROMOTION_L2_256B",
+        "kFillWithZeros": "CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE",
+    }
+    assert set(numbers) == set(re.findall(r"\b(k\w+) =", (NATIVE / "driver.h").read_text()))
+    fields = {"block": "blockDimX", "shared_bytes": "sharedMemBytes", "stream": "hStream", "attributes": "attrs"}
+    claims = [
+        *(f"{ours} == int({theirs})" for ours, theirs in numbers.items()),
+        *(f"offsetof(LaunchConfig, {ours}) == offsetof(CUlaunchConfig, {theirs})" for ours, theirs in fields.items()),
+        "offsetof(LaunchConfig, attribute_count) == offsetof(CUlaunchConfig, numAttrs)",
+        "offsetof(LaunchAttribute, value) == offsetof(CUlaunchAttribute, value)",
+        "sizeof(LaunchAttribute) == sizeof(CUlaunchAttribute) && sizeof(TensorMap) == sizeof(CUtensorMap)",
+    ]
+    assert_hold(
+        claims, '#include <cstddef>\n#include <cuda.h>\n#include "driver.h"\nusing namespace gb::driver;', cuda_headers
+    )
+
+
+def test_cublaslt_against_nvidias_header(cuda_headers):
     record = "cublasLtMatmulHeuristicResult_t"
     fields = names("CUDA", "CUBLAS") | CUBLAS_ONLY | dict.fromkeys(HIP_ONLY, "gb::kAbsent")
     fields |= {
@@ -107,7 +140,7 @@ def test_cublaslt_against_nvidias_header(need):
         "result.state_offset": f"offsetof({record}, state)",
     }
     also = [f"offsetof({record}, algo) == 0", *(f"{number} == {name}" for number, name in modes("cublaslt"))]
-    assert_compiles("kCublasLt", fields, "#include <cublasLt.h>", complete[:1], also)
+    assert_compiles("kCublasLt", fields, "#include <cublasLt.h>", cuda_headers, also)
 
 
 def test_hipblaslt_against_hip_python(need):

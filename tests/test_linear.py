@@ -34,7 +34,7 @@ def test_ragged_quantised_activations(target, recipe, shape, n):
 @pytest.mark.parametrize("m", [5, 260])
 def test_ragged_wide_activations(target, recipe, dtype, m):
     x, weight = randn(m, 200, dtype=dtype, device=target.device), scaled((23, 200), RECIPES[recipe][1], target.device)
-    if target.is_library or (target.backend == "widen" and dtype != BF16):
+    if target.is_library or (target.backend, dtype) in (("widen", F16), ("widen", F32), ("hopper", F32)):
         with pytest.raises(gb.UnsupportedError):
             target.linear(x, weight, activations="none")
         return
@@ -104,6 +104,18 @@ def test_gradients(device, scaling, form, shape, dtype):
 def test_scales_along_k_are_not_rounded_into_bf16(device, m):
     x, weight = randn(m, 200, dtype=BF16, device=device), scaled((200, 40), "rowwise", device).T
     assert_product(gb.linear(x, weight, activations="none", out_dtype=F32), x, weight.T, tolerance=2e-5)
+
+
+def test_a_repeated_call_follows_its_arguments(device):
+    plain = [scaled((n, 256), "128x128", device) for n in (17, 18)]  # prepared, they have one padded shape
+    weights = [*plain, *map(gb.prepare, plain), scaled((256, 17), "128x128", device).T]
+    for weight in weights * 2:
+        x, bias = randn(4, 256, dtype=BF16, device=device), randn(weight.shape[0], device=device)
+        assert_product(gb.linear(x, weight, bias, activations="none"), x, weight.T, bias)
+        assert_product(gb.linear(x, weight, activations=[1, 128]), quantised_values(x, "1x128"), weight.T)
+    assert gb.linear(x.requires_grad_(), weight, bias, activations="none").requires_grad
+    with pytest.raises(ValueError, match="bias has shape"):
+        gb.linear(x.detach(), weight, bias[1:], activations="none")
 
 
 def test_autocast_changes_nothing(device):

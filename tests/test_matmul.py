@@ -84,7 +84,7 @@ def test_leading_axes(target, recipe, leading, m):
 @pytest.mark.parametrize("m", [8, 260])
 def test_precisions(target, recipe, precision, m):
     a, w = pair(m, 24, 1024, recipe, target.device)
-    with refusal_if(target.is_library and precision == "exact"):
+    with refusal_if(target.has_only_fp8_sums and precision == "exact"):
         assert_product(target.matmul(a, w.T, out_dtype=F32, precision=precision), a, w.T, precision=precision)
 
 
@@ -194,7 +194,7 @@ FINE = [("mxfp8", "128x128"), ("rowwise", "mxfp8"), ((1, 64), (64, 64)), ((1, 16
 @pytest.mark.parametrize("scalings", MIXED + FINE, ids=str)
 def test_any_pair_of_blocks(target, scalings, scale_dtype):
     a, w = pair(131, 140, 400, scalings, target.device, leading=(2,), scale_dtype=scale_dtype)
-    refused = target.backend == "widen" and scale_dtype == F32
+    refused = {"widen": scale_dtype == F32, "hopper": scalings in FINE[-2:]}.get(target.backend)
     if target.is_library:
         recipes = LIBRARY_RECIPES[target.architecture]
         as_mxfp8 = "mxfp8" in recipes and scale_dtype == E8M0 and scalings not in FINE[-2:]

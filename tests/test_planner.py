@@ -22,12 +22,12 @@ def plan(*size_and_recipe, **options):
 
 
 @pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise"])
-@pytest.mark.parametrize("size", [(16, 256, 512), (128, 7168, 2048), (8192, 8192, 8192)], ids=str)
+@pytest.mark.parametrize("size", [(512, 7168, 2048), (8192, 8192, 8192)], ids=str)
 def test_regular_products_go_straight_to_the_library(recipe, size):
     found = plan(*size, recipe)
     assert (found.backend, found.route.name, found.padded_shape) == ("cublaslt", recipe, size)
     assert found.describe_steps() == []
-    assert set(found.rejected) == {"hipblaslt", "widen", "triton", "reference"}
+    assert set(found.rejected) == {"hipblaslt", "hopper", "widen", "triton", "reference"}
 
 
 @pytest.mark.parametrize(
@@ -40,6 +40,13 @@ def test_regular_products_go_straight_to_the_library(recipe, size):
 )
 def test_padding(size, recipe, padded):
     assert plan(*size, recipe, backend="cublaslt").padded_shape == padded
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise", "mxfp8"])
+@pytest.mark.parametrize("size", [(1, 4096, 7168), (7, 2880, 2880), (16, 28672, 4096), (128, 576, 7168)], ids=str)
+def test_decode_is_one_launch_of_our_kernel(recipe, size):
+    found = plan(*size, recipe)
+    assert (found.backend, found.padded_shape, found.describe_steps()) == ("hopper", size, [])
 
 
 def test_a_large_ragged_product_is_padded_and_a_prepared_weight_only_once():
@@ -58,7 +65,7 @@ def test_a_large_ragged_product_is_padded_and_a_prepared_weight_only_once():
         ("mxfp8", {}, "no mode for 1x32 x 1x32", "widen"),
         ("rowwise", {"a_dtype": E5M2, "b_dtype": E5M2}, "float8_e5m2 by float8_e5m2", "triton"),
         ("blockwise", {"precision": "exact"}, "precision='exact'", "triton"),
-        (("mxfp8", "128x128"), {}, "no mode for 1x32 x 128x128", "triton"),
+        (("mxfp8", "128x128"), {}, "no mode for 1x32 x 128x128", "hopper"),
     ],
 )
 def test_what_the_library_refuses_runs_elsewhere(recipe, options, reason, backend):

@@ -304,7 +304,11 @@ def test_no_handle_is_made_without_a_device():
     assert (done.stdout, done.returncode) == ("hipblaslt\n", 1), done.stderr
 
 
-AS_IF_UNTRIED = "sources: {measured: {measured: false}}\nlibraries: {cublaslt: {spare_handles: 1}}"
+AS_IF_UNTRIED = """\
+sources: {measured: {measured: false}}
+architectures: {sm_90: {hopper_kernels: false}}
+libraries: {cublaslt: {spare_handles: 1}}
+"""
 
 
 @pytest.mark.gpu

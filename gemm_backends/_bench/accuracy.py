@@ -7,12 +7,12 @@ from torch import Tensor
 ALLOWED_ERROR = {"exact": 1e-4, "high": 1e-3, "fast": 1e-1}
 
 
-def row_error(result: Tensor, a: Tensor, weight: Tensor) -> float:
-    """The worst row of `result` against `a @ weight.T`, for float64 operands.
+def row_error(result: Tensor, a: Tensor, weight: Tensor, bias: Tensor | None = None) -> float:
+    """The worst row of `result` against `a @ weight.T + bias`, for float64 operands.
 
     The 2-norm of the row's difference, over the larger of its norm and the norm it would have with no cancellation.
     """
-    wanted = a @ weight.T
+    wanted = a @ weight.T + (0 if bias is None else bias.double())
     size = torch.maximum(wanted.norm(dim=-1), (a.square() @ weight.square().sum(0)).sqrt())
     difference = (result.double() - wanted).norm(dim=-1)
     errors = torch.where(difference == 0, 0, difference / size)

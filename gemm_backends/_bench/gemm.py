@@ -58,19 +58,25 @@ class Settings:
     sustained_seconds: float = 0
 
 
-def measure(suite: str, size: Size, settings: Settings) -> list[Row]:
+def random_inputs(size: Size, device: torch.device) -> list[list[torch.Tensor]]:
+    """Enough pairs of bf16 activations and weights to keep their FP8 forms out of the cache."""
     m, n, k = size
-    device = settings.device
     generator = torch.Generator(device).manual_seed(0)
-    inputs = [
+    return [
         [torch.randn(rows, k, dtype=torch.bfloat16, device=device, generator=generator) for rows in (m, n)]
         for _ in range(input_sets((m + n) * k, device))
     ]
+
+
+def measure(suite: str, size: Size, settings: Settings) -> list[Row]:
+    m, n, k = size
+    device = settings.device
+    inputs = random_inputs(size, device)
     bf16: Calls = [functools.partial(torch.mm, x, weight.T) for x, weight in inputs]
     candidates = {"bf16": bf16, "control": bf16}
     rows = [Row(suite, m, n, k, recipe) for recipe in settings.recipes]
     for row in rows:
-        candidates |= _checked_candidates(row, inputs, settings)
+        candidates |= checked_candidates(row, inputs, settings)
 
     times = time_candidates(candidates, device, settings.sustained_seconds)
     description = describe(device)
@@ -85,7 +91,7 @@ def measure(suite: str, size: Size, settings: Settings) -> list[Row]:
     return rows
 
 
-def _checked_candidates(row: Row, inputs: list[list[torch.Tensor]], settings: Settings) -> dict[str, Calls]:
+def checked_candidates(row: Row, inputs: list[list[torch.Tensor]], settings: Settings) -> dict[str, Calls]:
     """Ours and torch's, each only if it runs and is right. Fills in the row's route, error and note."""
     a_scaling, weight_scaling = RECIPES[row.recipe]
     operands = [(gb.quantize(x, a_scaling), gb.quantize(weight, weight_scaling)) for x, weight in inputs]

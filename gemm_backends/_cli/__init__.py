@@ -8,6 +8,7 @@ from gemm_backends._cli.bench import bench
 from gemm_backends._cli.explain import explain
 from gemm_backends._cli.info import info
 from gemm_backends._cli.selftest import selftest
+from gemm_backends._cli.tune import tune
 from gemm_backends._errors import UnsupportedError
 
 app = typer.Typer(
@@ -16,7 +17,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (info, explain, bench, selftest):
+for _command in (info, explain, bench, selftest, tune):
     app.command()(_command)
 
 

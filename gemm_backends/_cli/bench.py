@@ -1,20 +1,17 @@
 """`gemm-backends bench`."""
 
-import re
 import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-import torch
 import typer
-from rich.console import Console
-from rich.progress import track
 
 from gemm_backends import _vendor
-from gemm_backends._bench.gemm import SUITES, Row, Settings, Size, measure, summarise
+from gemm_backends._bench.gemm import SUITES, Row, Settings, measure, summarise
 from gemm_backends._blocks import RECIPES
 from gemm_backends._cli.info import environment, print_environment
+from gemm_backends._cli.options import check_names, fitting_in_memory, parse_size
 from gemm_backends._cli.output import (
     BackendOption,
     JsonOption,
@@ -23,6 +20,7 @@ from gemm_backends._cli.output import (
     number,
     print_json,
     print_table,
+    with_progress,
 )
 from gemm_backends._device import resolve
 
@@ -44,17 +42,15 @@ def bench(
 ) -> None:
     """Check `matmul` against float64 and time it beside PyTorch. The exit status is 1 if a result is wrong."""
     real = resolve(device)
-    for option, given, choices in (("--suite", suite, SUITES), ("--recipe", recipe, RECIPES)):
-        for name in given or ():
-            if name not in choices:
-                raise ValueError(f"{option} is {name!r}; wanted one of {list(choices)}")
+    check_names("--suite", suite, SUITES)
+    check_names("--recipe", recipe, RECIPES)
     if plot:
         _check_plot(plot)
     by_default = not (suite or shape)
     if by_default:
         suite = ["decode", "prefill"] if real.type == "cuda" else ["small"]
     cases = [(name, size) for name in dict.fromkeys(suite or ()) for size in SUITES[name]]
-    cases += [("given", _parse_size(text)) for text in shape or ()]
+    cases += [("given", parse_size(text)) for text in shape or ()]
     notice = None
     if real.type == "cpu":
         notice = "The CPU run checks results, and says nothing of GPU speed."
@@ -63,15 +59,8 @@ def bench(
         print(notice, file=sys.stderr if json else sys.stdout)
 
     settings = Settings(real, list(dict.fromkeys(recipe or RECIPES)), backend, precision, prepared, sustained)
-    progress = Console(stderr=True)
-    with _vendor.selected(real):
-        try:
-            cases_shown = track(cases, "Timing", console=progress, transient=True, disable=not progress.is_terminal)
-            rows = [row for name, size in cases_shown for row in measure(name, size, settings)]
-        except RuntimeError as error:
-            if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
-                raise
-            raise ValueError(f"a shape does not fit in memory: {str(error).splitlines()[0]}") from error
+    with _vendor.selected(real), fitting_in_memory():
+        rows = [row for name, size in with_progress(cases, "Timing") for row in measure(name, size, settings)]
 
     report = environment(real)
     if json:
@@ -87,13 +76,6 @@ def bench(
         draw(rows, f"matmul on {report['device']}", plot)
     if any(row.correct is False for row in rows) or all(row.correct is None for row in rows):
         raise typer.Exit(1)
-
-
-def _parse_size(text: str) -> Size:
-    match = re.fullmatch(r"0*([1-9]\d*)[x,]0*([1-9]\d*)[x,]0*([1-9]\d*)", text.lower().replace(" ", ""))
-    if not match:
-        raise ValueError(f"--shape is {text!r}; wanted three positive sizes as MxNxK, such as 16x4096x7168")
-    return int(match[1]), int(match[2]), int(match[3])
 
 
 def _check_plot(path: Path) -> None:

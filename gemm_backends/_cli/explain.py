@@ -3,11 +3,11 @@
 import re
 from typing import Annotated
 
-import torch
 import typer
 
 import gemm_backends as gb
 from gemm_backends._blocks import SCALINGS, WHOLE, Scaling
+from gemm_backends._cli.options import parse_dtype
 from gemm_backends._cli.output import (
     BackendOption,
     DeviceOption,
@@ -16,7 +16,7 @@ from gemm_backends._cli.output import (
     PreparedOption,
     print_json,
 )
-from gemm_backends._encodings import ENCODINGS, WIDE_DTYPES, dtype_name
+from gemm_backends._encodings import ENCODINGS, WIDE_DTYPES
 
 _WideOption = Annotated[str | None, typer.Option(help="bfloat16, float16 or float32.")]
 _EncodingOption = Annotated[str | None, typer.Option(help="An FP8 encoding, such as float8_e5m2.")]
@@ -45,10 +45,10 @@ def explain(
         device=device,
         backend=backend,
         precision=precision,
-        out_dtype=_dtype("--out-dtype", out_dtype, WIDE_DTYPES),
-        bias_dtype=_dtype("--bias-dtype", bias_dtype, WIDE_DTYPES),
-        a_dtype=_dtype("--a-dtype", a_dtype, tuple(ENCODINGS)),
-        b_dtype=_dtype("--b-dtype", b_dtype, tuple(ENCODINGS)),
+        out_dtype=parse_dtype("--out-dtype", out_dtype, WIDE_DTYPES),
+        bias_dtype=parse_dtype("--bias-dtype", bias_dtype, WIDE_DTYPES),
+        a_dtype=parse_dtype("--a-dtype", a_dtype, tuple(ENCODINGS)),
+        b_dtype=parse_dtype("--b-dtype", b_dtype, tuple(ENCODINGS)),
         prepared=prepared,
     )
     if not json:
@@ -75,10 +75,3 @@ def _scaling(text: str) -> Scaling:
     if text not in SCALINGS:
         raise ValueError(f"a scaling is {text!r}; wanted one of {list(SCALINGS)}, or a block such as 1x64 or 64xall")
     return text
-
-
-def _dtype(option: str, name: str | None, choices: tuple[torch.dtype, ...]) -> torch.dtype | None:
-    by_name = {dtype_name(dtype): dtype for dtype in choices}
-    if name is not None and name not in by_name:
-        raise ValueError(f"{option} is {name!r}; wanted one of {list(by_name)}")
-    return None if name is None else by_name[name]

@@ -1,6 +1,5 @@
 """`gemm-backends info`."""
 
-import importlib.metadata
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from gemm_backends._cli.output import DeviceOption, JsonOption, print_json, prin
 from gemm_backends._device import DeviceLike, describe
 from gemm_backends._limits.loader import overlay_path
 from gemm_backends._limits.schema import Version
+from gemm_backends._tuning import installed_version
 
 _SIZES = {"decode": (16, 4096, 4096), "prefill": (4096, 4096, 4096)}
 
@@ -19,26 +19,17 @@ _SIZES = {"decode": (16, 4096, 4096), "prefill": (4096, 4096, 4096)}
 def environment(device: DeviceLike) -> dict[str, Any]:
     """The device and the software that a report is about."""
     description = describe(device)
-    # Triton comes under several distribution names, one for each kind of torch build.
-    triton = importlib.metadata.packages_distributions().get("triton", ["triton"])[0]
     return {
         "device": description.name,
         "architecture": description.architecture,
         "versions": {
-            "gemm_backends": _installed_version("gemm-backends"),
+            "gemm_backends": installed_version("gemm_backends"),
             "torch": str(torch.__version__),
-            "triton": _installed_version(triton),
+            "triton": installed_version("triton"),
             **{name: str(v) if isinstance(v, Version) else None for name, v in description.libraries.items()},
         },
         "limits_overlay": overlay_path(),
     }
-
-
-def _installed_version(distribution: str) -> str | None:
-    try:
-        return importlib.metadata.version(distribution)
-    except importlib.metadata.PackageNotFoundError:
-        return None
 
 
 def print_environment(report: dict[str, Any]) -> None:

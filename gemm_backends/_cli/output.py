@@ -1,17 +1,20 @@
 """Options and printing that the commands share."""
 
-import contextlib
 import json
 import math
-import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 from rich import box
 from rich.console import Console
+from rich.progress import track
 from rich.table import Table
+
+from gemm_backends._files import replace_file
+
+_T = TypeVar("_T")
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 DeviceOption = Annotated[
@@ -30,13 +33,9 @@ def print_json(report: Any) -> None:
 
 def write_json(report: Any, path: Path) -> None:
     """Replaces the file whole, or not at all."""
-    draft = path.parent / f".{path.name}.{os.getpid()}"
     try:
-        draft.write_text(json.dumps(_finite(report), indent=2) + "\n")
-        draft.replace(path)
+        replace_file(path, f"{json.dumps(_finite(report), indent=2)}\n".encode())
     except OSError as error:
-        with contextlib.suppress(OSError):
-            draft.unlink()
         raise ValueError(f"'{path}' cannot be written: {error.strerror}") from error
 
 
@@ -59,6 +58,11 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     if not console.is_terminal:
         console.width = _PIPED_WIDTH
     console.print(table)
+
+
+def with_progress(items: Sequence[_T], title: str) -> Iterable[_T]:
+    console = Console(stderr=True)
+    return track(items, title, console=console, transient=True, disable=not console.is_terminal)
 
 
 def number(value: float | None, style: str) -> str:

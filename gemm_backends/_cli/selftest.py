@@ -8,12 +8,10 @@ from typing import Annotated, Any
 
 import torch
 import typer
-from rich.console import Console
-from rich.progress import track
 
 from gemm_backends import _registry, _vendor
 from gemm_backends._cli.info import environment, print_environment
-from gemm_backends._cli.output import JsonOption, print_json, print_table, write_json
+from gemm_backends._cli.output import JsonOption, print_json, print_table, with_progress, write_json
 from gemm_backends._device import Device, describe, identify, resolve
 from gemm_backends._limits.schema import Version
 from gemm_backends._selftest import Check, operations, probes
@@ -41,9 +39,8 @@ def selftest(
         write_json(whole, output)
         return whole
 
-    progress = Console(stderr=True)
     with _vendor.selected(real):
-        for check in track(checks, "Checking", console=progress, transient=True, disable=not progress.is_terminal):
+        for check in with_progress(checks, "Checking"):
             save(stopped_in=f"{check.group}: {check.name}")  # a library that ends the process still leaves a report
             results.append(_result(check))
     whole = save(stopped_in=None)

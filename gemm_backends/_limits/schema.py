@@ -70,6 +70,7 @@ class Architecture:
     shared_memory_kib: Count = 48
     small_tiles: bool = False  # Triton may not use its matrix units, and then takes minutes to compile a large tile
     tensor_descriptors: bool = False  # it copies whole tiles to shared memory by itself
+    hopper_kernels: bool = False  # it runs sm_90a code
     compiler_promotes: bool = False  # Triton can move its FP8 sums to float32 at a given interval
 
 
@@ -190,6 +191,7 @@ class RouteSpeed:
     latency_us: Microseconds
     compute: Share
     bandwidth: Share
+    serial_us: Microseconds = 0  # the least time for each 1024 of K, however few the tiles
     source: SourceName | None = None  # if not the table's
 
 

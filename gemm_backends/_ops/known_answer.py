@@ -83,7 +83,7 @@ class Trial:
     @staticmethod
     def of(plan: Plan, backend: Backend, description: Device, device: torch.device) -> "Trial":
         """With the finest blocks that the plan's route takes, whatever the plan's own."""
-        route, forms = plan.route, []
+        route, forms = dataclasses.replace(plan.route, choice=()), []
         for operand, wanted in ((plan.adapted.a, route.a_scales), (plan.adapted.b, route.b_scales)):
             operand = operand if operand.scale else plan.adapted.b
             assert operand.scale is not None  # the weight is always FP8

@@ -12,6 +12,7 @@ from gemm_backends._blocks import SCALINGS, Block, Scaling, default_scale_dtype,
 from gemm_backends._cache import Bound, Cache
 from gemm_backends._device import describe
 from gemm_backends._encodings import E8M0
+from gemm_backends._errors import UnsupportedError
 from gemm_backends._layouts import untiled
 from gemm_backends._ops.checks import check_not_tracked, check_options, check_output
 from gemm_backends._ops.dispatch import (
@@ -23,7 +24,7 @@ from gemm_backends._ops.dispatch import (
     with_e8m0,
     without_e8m0,
 )
-from gemm_backends._ops.linear_plan import plan_linear
+from gemm_backends._ops.linear_plan import RunLinear, plan_linear
 from gemm_backends._ops.matrices import weight_storage
 from gemm_backends._ops.product import Output, run_cached
 from gemm_backends._ops.quantize import check_wide_input, checked_given, given_scale_dtype
@@ -31,6 +32,8 @@ from gemm_backends._stored import Stored, signature
 from gemm_backends._tensor import ScaledTensor, check_device, check_scaled, check_tensor, wrap
 
 _runs: Cache[Any] = Cache()
+# The same runs by the caller's own arguments, each with whether it takes the prepared weight.
+_repeats: Cache[tuple[RunLinear, bool]] = Cache()
 
 
 def linear(
@@ -51,6 +54,16 @@ def linear(
     and the scaling paired with the weight's. "auto" chooses by size, so a row's result can depend on the batch.
     `input_scale` replaces the measured scale of `x`. The other arguments are those of `matmul`.
     """
+    key = None
+    if input_scale is None and out is None and not (is_compiling() or active_modes()) and forward_ad._current_level < 0:
+        try:
+            key = _repeat_key(x, weight, bias, activations, out_dtype, precision, backend)
+            if (repeat := _repeats.entries.get(key)) is not None:
+                run, prepared = repeat
+                held: Any = weight._prepared if prepared else weight._stored
+                return run(x, None, held.data, held.scale, bias, None)
+        except (AttributeError, TypeError, UnsupportedError):  # the checks and the planner below say what is wrong
+            key = None
     mode, given, output = check_linear(x, weight, bias, activations, input_scale, out_dtype, out, precision, backend)
     stored, flipped = linear_weight(weight, mode, given, precision)
     differentiable = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
@@ -66,11 +79,26 @@ def linear(
     block, name = (None, mode) if isinstance(mode, str) else (mode, "")
     arguments = (x, given, stored.data, stored.scale, stored.block, flipped, bias, block, name, precision, backend)
     if not (is_compiling() or differentiable or active_modes() or intercepted(x, given, stored.data, bias, out)):
-        return _run(*arguments, output.shape, output.dtype, out)
+        result = _run(*arguments, output.shape, output.dtype, out)
+        if key is not None and (kept := _runs.entries.get(_run_key(*arguments, output.shape, output.dtype, out))):
+            _repeats.put(key, (kept, stored is weight._prepared))
+        return result
     if out is None:
         return _linear(*arguments, output.shape, output.dtype)
     _linear_into(*without_e8m0(arguments), out)
     return out
+
+
+def _repeat_key(x: Tensor, weight: ScaledTensor, bias: Tensor | None, *options: object) -> object:
+    """All that the checks and the plan depend on, found with little work. None if the call must take the long way."""
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        return None
+    stored, prepared = weight._stored, weight._prepared
+    try:
+        tokens = stored.token or stored.make_token(), prepared and (prepared.token or prepared.make_token())
+        return signature(x), tokens, weight._transposed, signature(bias), options
+    except RuntimeError:  # a tensor with no address
+        return None
 
 
 def check_linear(
@@ -142,7 +170,9 @@ def _run(
 ) -> Tensor:
     tensors = (x, given, data, scale, bias, out)
     activations = name if block is None else (block[0], block[1])
-    key = (*map(signature, tensors), *weight_block, flipped, activations, precision, backend, shape[-1], dtype)
+    key = _run_key(
+        x, given, data, scale, weight_block, flipped, bias, block, name, precision, backend, shape, dtype, out
+    )
 
     def bind() -> Bound[Any]:
         weight, output = Stored(data, scale, (weight_block[0], weight_block[1])), Output(tuple(shape), dtype, bias, out)
@@ -151,6 +181,14 @@ def _run(
         return Bound(_vendor.on_device(x.device, bound.run), bound.lasting)
 
     return run_cached(_runs, key, bind, tensors)
+
+
+def _run_key(*arguments: Any) -> tuple[object, ...]:
+    """Of all of `_run`'s arguments, `out` included."""
+    return tuple(
+        signature(item) if isinstance(item, Tensor) else tuple(item) if isinstance(item, list) else item
+        for item in arguments
+    )
 
 
 def _run_into(*arguments: Any) -> None:

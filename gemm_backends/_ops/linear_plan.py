@@ -20,6 +20,9 @@ from gemm_backends._plan import OperandSteps, Plan
 from gemm_backends._problem import Matrix
 from gemm_backends._stored import Stored
 
+# Wide activations are more accurate, and save a launch whose host time the predictions leave out.
+_QUANTISING_MUST_GAIN = 1.1
+
 # run(x, input_scale, weight data, weight scale, bias, out) returns the output.
 RunLinear = Callable[[Tensor, Tensor | None, Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
 
@@ -124,4 +127,4 @@ def plan_linear(
             refusals.append(error)
     if not plans:
         raise refusals[0]
-    return min(plans, key=lambda plan: plan.seconds)
+    return min(plans, key=lambda plan: plan.seconds * (1 if plan.how is None else _QUANTISING_MUST_GAIN))

@@ -11,7 +11,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from gemm_backends import _executor, _registry, _vendor
+from gemm_backends import _executor, _registry, _tuning, _vendor
 from gemm_backends._cache import Bound, Cache
 from gemm_backends._device import Device
 from gemm_backends._encodings import in_family
@@ -70,6 +70,7 @@ class Product:
             accumulate=output.accumulate,
             precision=cast(Precision, precision),
         )
+        self.tuned = _tuning.lookup(device, self.problem)
 
     def plan(self, failure: Callable[[str, Route], str | None] | None = None) -> Plan:
         """Passes over the routes that have a `failure`: by default, those known to have failed."""
@@ -81,6 +82,7 @@ class Product:
             pinned=self.backend,
             owns_out=not self.out_given,
             failure=failure or self._known_failure,
+            tuned=self.tuned,
         )
         notes = ("a: copy to merge the leading axes",) * self.a.copies
         notes += ("out: work on a contiguous copy",) * (self.out_given and not self.out_is_matrix)
@@ -97,22 +99,28 @@ class Product:
         lasting = self.device.provisional is None
         while True:
             plan = revise(self.plan(lambda backend, route: failures.get((backend, route.name))))
-            backend, route = _registry.backends()[plan.backend], (plan.backend, plan.route.name)
+            route = (plan.backend, plan.route.name)
             try:
-                with _vendor.selected(device):
-                    known_answer.require(plan, backend, self.device, device)
-                    kernel = _executor.bind(plan, backend, self.device, device)
+                run = self.bind_plan(plan, device)
                 break
+            except NotWhileCapturing as error:
+                failures[route], lasting = str(error), False
             except UnsupportedError as error:
-                failures[route] = str(error)
-                if isinstance(error, NotWhileCapturing):
-                    lasting = False
-                else:
-                    _refusals.put((self.problem, self.device, *route), str(error))
+                if plan.route.choice:  # a tuned choice that is not there is no fault of its route
+                    self.tuned = None
+                    continue
+                failures[route] = _refusals.put((self.problem, self.device, *route), str(error))
         if self.device.provisional and self.backend is None:
             failures["the vendor library", "every route"] = self.device.provisional
         _warn_once(self.device, failures, plan)
-        return Bound(self._runner(plan, kernel, device), lasting)
+        return Bound(run, lasting)
+
+    def bind_plan(self, plan: Plan, device: torch.device) -> Run:
+        """Raises `UnsupportedError` if the plan has no kernel, or fails its check."""
+        backend = _registry.backends()[plan.backend]
+        with _vendor.selected(device):
+            known_answer.require(plan, backend, self.device, device)
+            return self._runner(plan, _executor.bind(plan, backend, self.device, device), device)
 
     def _runner(self, plan: Plan, kernel: Kernel, device: torch.device) -> Run:
         if self.a.copies or not _executor.runs_by_address(plan):

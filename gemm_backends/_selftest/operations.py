@@ -70,9 +70,7 @@ def _verdict(
 ) -> tuple[Status, str]:
     left = a.cpu().double() if isinstance(a, Tensor) else a.to("cpu").dequantize(torch.float64)
     right = weight.to("cpu").dequantize(torch.float64)
-    if bias is not None:  # as one more term
-        left, right = torch.cat([left, left.new_ones(len(left), 1)], 1), torch.cat([right, bias.cpu()[:, None]], 1)
-    error = row_error(result.cpu(), left, right)
+    error = row_error(result.cpu(), left, right, None if bias is None else bias.cpu())
     return "ok" if is_accurate(error, "high", result.dtype) else "failed", f"error {error:.1e}"
 
 

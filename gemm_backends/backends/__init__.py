@@ -30,7 +30,11 @@ Kernel = Callable[[Tensor, Tensor | None, Tensor, Tensor | None, Tensor | None, 
 
 
 class Backend(Protocol):
-    """A way to multiply. `unavailable` and `routes` see descriptions only, and must not touch a device."""
+    """A way to multiply. `unavailable` and `routes` see descriptions only, and must not touch a device.
+
+    A backend may also have `choices(route, problem, device)`: a list of values for `Route.choice`, its default first,
+    which `tune` then times.
+    """
 
     name: str
     protocol_version: int

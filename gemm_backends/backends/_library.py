@@ -18,6 +18,7 @@ from gemm_backends.backends import Device, Kernel, Problem, Route, ScaleFormat
 if TYPE_CHECKING:
     from gemm_backends import _native
 
+CHOICES = [(place,) for place in range(8)]
 _Launch = tuple[Callable[..., None], int]  # with the bytes of workspace that it needs
 
 
@@ -134,13 +135,13 @@ class Library:
             self.device.limits.sources[source].measured for source in (product.source, *(m.source for m in modes))
         )
 
-    def bind(self, name: str, problem: Problem, device: torch.device) -> Kernel:
+    def bind(self, name: str, problem: Problem, device: torch.device, choice: tuple[int, ...]) -> Kernel:
         """A kernel for the product `name`. Operands that have no scales in `problem` are multiplied unscaled."""
         handles = _vendor.handles(self.name, device, self.device.limits.libraries[self.name].spare_handles)
-        return _kernel(handles, functools.partial(self._choose, name, problem), device)
+        return _kernel(handles, functools.partial(self._choose, name, problem, choice), device)
 
-    def _choose(self, name: str, problem: Problem, handle: "_native.Handle") -> _Launch:
-        """The library's best algorithm that no known fault affects."""
+    def _choose(self, name: str, problem: Problem, choice: tuple[int, ...], handle: "_native.Handle") -> _Launch:
+        """The library's best algorithm that no known fault affects, or the one that `choice` counts to among them."""
         from gemm_backends import _native
 
         spec, faults, room = self._spec(name, problem), self.faults(name), self.target.workspace_bytes
@@ -150,9 +151,15 @@ class Library:
                 gemm = _native.Gemm(handle, spec)
             except RuntimeError as error:
                 raise UnsupportedError(str(error)) from error
-            for index, algorithm in enumerate(gemm.algorithms):
-                if not any(fault.rules_out(algorithm.id, algorithm.splits, problem.k) for fault in faults):
-                    return functools.partial(gemm.run, index), algorithm.workspace_bytes
+            safe = [
+                (functools.partial(gemm.run, index), algorithm.workspace_bytes)
+                for index, algorithm in enumerate(gemm.algorithms)
+                if not any(fault.rules_out(algorithm.id, algorithm.splits, problem.k) for fault in faults)
+            ]
+            if safe:
+                if choice and choice not in CHOICES[: len(safe)]:
+                    raise UnsupportedError(f"{self.name} proposes no algorithm {choice} at this size")
+                return safe[choice[0] if choice else 0]
         raise UnsupportedError(f"{self.name} {self.version} has no safe kernel for its {name} product at this size")
 
     def _spec(self, name: str, problem: Problem) -> "_native.GemmSpec":

@@ -10,7 +10,7 @@ from gemm_backends._blocks import WHOLE, block_name, effective_block
 from gemm_backends._encodings import WIDE_DTYPES
 from gemm_backends._errors import UnsupportedError
 from gemm_backends.backends import PROTOCOL_VERSION, Device, Kernel, Matrix, Problem, Route
-from gemm_backends.backends._library import Library, find_library
+from gemm_backends.backends._library import CHOICES, Library, find_library
 
 _SCALAR = "tensorwise"  # the product that the rescaled route runs with no scales
 _RESCALED = "rescaled"
@@ -43,7 +43,7 @@ class LtBackend:
                 name,
                 problem,
                 (a.data.dtype, b.data.dtype),
-                device.route_seconds(self.name, name, 0, flops, moved_bytes),
+                device.route_seconds(self.name, name, 0, flops, moved_bytes, problem.k),
             )
             for name in library.target.products
             if library.fits_scales(name, problem)
@@ -59,13 +59,16 @@ class LtBackend:
             )
         return [offer for offer in offers if isinstance(offer, Route)] or str(offers[0])
 
+    def choices(self, route: Route, problem: Problem, device: Device) -> Sequence[tuple[int, ...]]:
+        return CHOICES
+
     def bind(self, route: Route, problem: Problem, device: Device, torch_device: torch.device) -> Kernel:
         library = find_library(self.name, device)
         if isinstance(library, str):
             raise UnsupportedError(library)
         if route.name == _RESCALED:
-            return _bind_rescaled(library, problem, torch_device)
-        return library.bind(route.name, problem, torch_device)
+            return _bind_rescaled(library, problem, torch_device, route.choice)
+        return library.bind(route.name, problem, torch_device, route.choice)
 
 
 def _rescaled_route(library: Library, problem: Problem) -> Route | str | None:
@@ -95,7 +98,7 @@ def _rescaled_route(library: Library, problem: Problem) -> Route | str | None:
     )
 
 
-def _bind_rescaled(library: Library, problem: Problem, device: torch.device) -> Kernel:
+def _bind_rescaled(library: Library, problem: Problem, device: torch.device, choice: tuple[int, ...]) -> Kernel:
     from gemm_backends._kernels import rescale
 
     scratch = Matrix.dense(torch.float32, (problem.m, problem.n), library.target.alignment_bytes)
@@ -107,7 +110,7 @@ def _bind_rescaled(library: Library, problem: Problem, device: torch.device) -> 
         bias=None,
         accumulate=False,
     )
-    multiply, finish = library.bind(_SCALAR, unscaled, device), rescale.bind(problem)
+    multiply, finish = library.bind(_SCALAR, unscaled, device, choice), rescale.bind(problem)
 
     def kernel(
         a: Tensor, a_scale: Tensor | None, b: Tensor, b_scale: Tensor | None, bias: Tensor | None, out: Tensor

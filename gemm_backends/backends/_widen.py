@@ -15,7 +15,7 @@ from gemm_backends._encodings import E8M0, dtype_name
 from gemm_backends._errors import UnsupportedError
 from gemm_backends._kernels import tiles
 from gemm_backends.backends import PROTOCOL_VERSION, Device, Kernel, Matrix, Operand, Problem, Route
-from gemm_backends.backends._library import Library, device_library
+from gemm_backends.backends._library import CHOICES, Library, device_library
 
 _PRODUCT = "bf16"
 
@@ -51,6 +51,9 @@ class WidenBackend:
         # The last kernel may overwrite the library's result, so the output's old values must not be part of it.
         return [dataclasses.replace(route, accumulates=(), by_address=False)]
 
+    def choices(self, route: Route, problem: Problem, device: Device) -> Sequence[tuple[int, ...]]:
+        return CHOICES
+
     def bind(self, route: Route, problem: Problem, device: Device, torch_device: torch.device) -> Kernel:
         from gemm_backends._kernels import gemm, widen
 
@@ -59,7 +62,7 @@ class WidenBackend:
             raise UnsupportedError(library)
         wide = dataclasses.replace(problem, a=_widened(problem.a), b=_widened(problem.b))
         widen_operands = widen.bind(problem, device)
-        multiply = library.bind(_PRODUCT, wide, torch_device)
+        multiply = library.bind(_PRODUCT, wide, torch_device, route.choice)
         redo = gemm.bind(problem, tiles.guarded_gemm_tiles(problem, device), device)
 
         def kernel(

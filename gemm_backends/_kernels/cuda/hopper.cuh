@@ -1,0 +1,106 @@
+// The sm_90 instructions that the kernels use. NVRTC has no headers of its own, so they are spelled out.
+// Addresses in shared memory are 32-bit offsets.
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using i64 = long long;
+using u64 = unsigned long long;
+
+struct alignas(64) TensorMap {
+  u8 opaque[128];
+};
+
+inline __device__ u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// A kernel may start before the one in front of it has ended, and must wait here before it touches global memory.
+inline __device__ void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+inline __device__ void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+struct Barrier {
+  u64 state;
+
+  __device__ void init(u32 arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+  static __device__ void publish() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  __device__ void arrive_expecting(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+  // Until the phase of this parity is over.
+  __device__ void wait(u32 parity) {
+    u32 done;
+    do {
+      asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                   : "=r"(done)
+                   : "r"(shared_address(this)), "r"(parity)
+                   : "memory");
+    } while (!done);
+  }
+};
+
+// Copies the box at (`row`, `byte`) to shared memory, with zeros for what lies outside the tensor.
+inline __device__ void fetch(u32 target, const TensorMap& map, int row, int byte, Barrier& landed) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+               :
+               : "r"(target), "l"(&map), "r"(byte), "r"(row), "r"(shared_address(&landed))
+               : "memory");
+}
+// Only as far as the L2 cache, which stays coherent, so that this may come before `wait_for_previous_kernel`.
+inline __device__ void prefetch(const TensorMap& map, int row, int byte) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(byte), "r"(row));
+}
+inline __device__ void prefetch(const u8* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+inline __device__ void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+// Brings the whole line into the L2 cache, for a caller that will soon want the words that follow.
+inline __device__ u32 load_ahead(const u32* address) {
+  u32 word;
+  asm volatile("ld.global.L2::128B.u32 %0, [%1];" : "=r"(word) : "l"(address) : "memory");
+  return word;
+}
+
+// A wgmma operand: rows of 128 bytes, swizzled as `fetch` leaves them.
+inline __device__ u64 tile_descriptor(u32 address) {
+  return u64{1} << 62 | u64{1024 / 16} << 32 | 1 << 16 | (address & 0x3FFFF) / 16;
+}
+inline __device__ void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+inline __device__ void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+// Until at most `pending` commits, a constant once loops are unrolled, are still running.
+inline __device__ void mma_wait(int pending) {
+  if (pending == 0) asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  if (pending == 1) asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+  if (pending == 2) asm volatile("wgmma.wait_group.sync.aligned 2;" ::: "memory");
+  if (pending >= 3) asm volatile("wgmma.wait_group.sync.aligned 3;" ::: "memory");
+}
+// Keeps the compiler from moving a use of the value across this point.
+inline __device__ void pin(float& value) { asm volatile("" : "+f"(value)); }
+inline __device__ void pin(u32& value) { asm volatile("" : "+r"(value)); }
+
+// Until every thread of the cluster has come this far.
+inline __device__ void cluster_meet() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+// The same, and what each block stored in its shared memory can then be read by the others.
+inline __device__ void cluster_sync() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  cluster_meet();
+#else  // this also waits for global memory
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+#endif
+}
+inline __device__ float4 load_from_block(const float* local, u32 rank) {
+  u32 remote;
+  float4 v;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(shared_address(local)), "r"(rank));
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+               : "r"(remote)
+               : "memory");
+  return v;
+}

@@ -1,0 +1,65 @@
+// Conversions between the number formats.
+
+enum Wide { kBfloat16, kFloat16, kFloat32 };
+
+inline __device__ float from_float16(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+// Bytes 0 (a subnormal) and 255 (NaN) need a mantissa bit.
+inline __device__ float from_e8m0(u32 byte) { return __uint_as_float(byte << 23 | (byte - 1 >= 254) << 22); }
+
+inline __device__ float load_wide(const void* base, int type, i64 index) {
+  if (type == kFloat32) return static_cast<const float*>(base)[index];
+  const u16 bits = static_cast<const u16*>(base)[index];
+  return type == kFloat16 ? from_float16(bits) : __uint_as_float(u32{bits} << 16);
+}
+
+// Two values rounded to a 16-bit type, the first in the low half.
+inline __device__ u32 pack(int type, float first, float second) {
+  u32 pair;
+  if (type == kFloat16) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  }
+  return pair;
+}
+
+inline __device__ void store_wide(void* base, int type, i64 index, float value) {
+  if (type == kFloat32) {
+    static_cast<float*>(base)[index] = value;
+  } else {
+    static_cast<u16*>(base)[index] = pack(type, value, 0);
+  }
+}
+
+// Two FP8 codes as a 16-bit type, exactly.
+template <bool kE5m2, int kType>
+inline __device__ u32 widen_pair(u16 codes) {
+  u32 halves;
+  if (kE5m2) {
+    halves = __byte_perm(codes, 0, 0x1404);
+  } else {
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(codes));
+  }
+  if (kType == kFloat16) return halves;
+  return __byte_perm(__float_as_uint(from_float16(halves)), __float_as_uint(from_float16(halves >> 16)), 0x7632);
+}
+
+// Any FP8 value times a power of two in this range is exact in BF16.
+inline __device__ bool folds_exactly(float scale) { return scale >= 0x1p-110f && scale <= 0x1p111f; }
+
+// Two BF16 values times such a scale.
+inline __device__ u32 fold(u32 pair, float scale) {
+  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(__byte_perm(__float_as_uint(scale), 0, 0x3232)));
+  return pair;
+}
+
+// A huge scale and a tiny one must cancel before they meet a sum; two huge or two tiny ones meet it in turn.
+inline __device__ float scale_total(float sum, float first, float second) {
+  const float both = first * second;
+  return fabsf(both) >= 0x1p-126f && fabsf(both) <= 0x1.fffffep127f ? sum * both : sum * first * second;
+}

@@ -1,0 +1,138 @@
+"""The tuning file: the measured winner for each product, by card and software. docs/tuning.md gives the format."""
+
+import fcntl
+import functools
+import importlib.metadata
+import json
+import math
+import os
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gemm_backends import _cache
+from gemm_backends._blocks import block_name
+from gemm_backends._device import Device
+from gemm_backends._encodings import dtype_name
+from gemm_backends._files import cache_folder, replace_file
+from gemm_backends._problem import Operand, Problem
+
+FILE_VARIABLE = "GEMM_BACKENDS_TUNING"
+_FORMAT, _VERSION = "gemm_backends tuning", 1
+
+
+class Winner(NamedTuple):
+    backend: str
+    route: str
+    choice: tuple[int, ...]
+    us: float
+
+
+_Cards = dict[str, dict[str, Winner]]
+
+
+def file_path() -> Path:
+    given = os.environ.get(FILE_VARIABLE)
+    return Path(os.path.expanduser(given)) if given else cache_folder() / "tuning.json"
+
+
+def lookup(device: Device, problem: Problem) -> Winner | None:
+    """The file is read once in a process, and again after `store`."""
+    cards = _remembered(file_path())
+    return cards.get(card_key(device), {}).get(product_key(problem)) if cards else None
+
+
+def check_writable() -> None:
+    """Raises now what `store` would raise after the timing."""
+    _update({})
+
+
+def store(device: Device, winners: dict[Problem, Winner]) -> None:
+    """Adds to the file, or raises `ValueError` and leaves it as it was. Safe between processes."""
+    _update({card_key(device): {product_key(problem): winner for problem, winner in winners.items()}})
+    _remembered.cache_clear()
+    _cache.clear_all()
+
+
+def _update(news: _Cards) -> None:
+    path = Path(os.path.realpath(file_path()))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.with_name(f"{path.name}.lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            cards = _read(path)
+            for card, winners in news.items():
+                cards.setdefault(card, {}).update(winners)
+            plain = {card: {key: winner._asdict() for key, winner in table.items()} for card, table in cards.items()}
+            text = json.dumps({"format": _FORMAT, "version": _VERSION, "cards": plain}, indent=1, sort_keys=True)
+            if news:
+                replace_file(path, f"{text}\n".encode())
+    except OSError as error:
+        raise ValueError(f"the tuning file '{path}' cannot be written: {error.strerror}") from error
+    except ValueError as error:
+        raise ValueError(f"{error}. It is left as it is: delete it, or set {FILE_VARIABLE} to another") from error
+
+
+@functools.lru_cache(maxsize=8)
+def _remembered(path: Path) -> _Cards:
+    try:
+        return _read(path)
+    except ValueError as error:
+        warnings.warn(f"gemm_backends runs untuned: {error}", stacklevel=2)
+        return {}
+
+
+def _read(path: Path) -> _Cards:
+    try:
+        tree = json.loads(path.read_bytes())
+        if not isinstance(tree, dict) or tree.get("format") != _FORMAT:
+            raise ValueError("it was not written by `gemm-backends tune`")
+        if tree.get("version") != _VERSION:
+            raise ValueError(f"its version is {tree.get('version')!r}; this release reads {_VERSION}")
+        return {
+            card: {key: _winner(key, value) for key, value in table.items()} for card, table in tree["cards"].items()
+        }
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (OSError, ValueError, KeyError, AttributeError, RecursionError) as error:
+        reason = error if isinstance(error, (OSError, ValueError)) else "its table of cards is damaged"
+        raise ValueError(f"the tuning file '{path}' cannot be used: {reason}") from error
+
+
+def _winner(key: str, entry: Any) -> Winner:
+    match entry:
+        case {"backend": str(backend), "route": str(route), "choice": list(choice), "us": int(us) | float(us)}:
+            if all(type(number) is int for number in choice) and 0 < us < math.inf:
+                return Winner(backend, route, tuple(choice), us)
+    raise ValueError(f"the entry for '{key}' is damaged")
+
+
+def card_key(device: Device) -> str:
+    versions = {
+        **device.libraries,
+        "triton": installed_version("triton"),
+        "gemm_backends": installed_version("gemm_backends"),
+    }
+    return ", ".join([device.name, *(f"{name} {version}" for name, version in versions.items() if version)])
+
+
+@functools.cache
+def installed_version(package: str) -> str | None:
+    """By import name: Triton comes under several distribution names, one for each kind of torch build."""
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        names = importlib.metadata.packages_distributions().get(package)
+        return importlib.metadata.version(names[0]) if names else None
+
+
+def product_key(problem: Problem) -> str:
+    """Strides and alignment are left out: the planner meets a route's terms whatever they are."""
+    bias = [f"{dtype_name(problem.bias.dtype)} bias"] if problem.bias else []
+    parts = [f"{problem.m}x{problem.n}x{problem.k}", _form(problem.a), _form(problem.b), dtype_name(problem.out.dtype)]
+    return ", ".join([*parts, *bias, *["accumulate"] * problem.accumulate, problem.precision])
+
+
+def _form(operand: Operand) -> str:
+    scales = f" {block_name(operand.block)} {dtype_name(operand.scale.dtype)}" if operand.scale else ""
+    return dtype_name(operand.data.dtype) + scales
