@@ -26,25 +26,26 @@ def draw(kind: str, k: int, device: torch.device) -> torch.Tensor:
     return x.abs() if kind == "all positive" else x
 
 
-def measure(precision: str, recipe: str, kind: str, device: torch.device) -> tuple[str, ...]:
-    errors, backends = [], set()
+def measure(precision: str, recipe: str, kind: str, m: int, device: torch.device) -> tuple[str, ...]:
+    """On the backend that a model-sized product with `m` rows would take."""
+    backend = gb.explain(m, 4096, 4096, recipe, precision=precision, device=device).backend
+    torch.manual_seed(0)
+    errors = []
     for k in LENGTHS:
         a, weight = (gb.quantize(draw(kind, k, device), scaling) for scaling in RECIPES[recipe])
-        options = {"precision": precision, "out_dtype": torch.float32}
-        backends.add(gb.explain_matmul(a, weight.T, **options).backend)
+        options = {"precision": precision, "out_dtype": torch.float32, "backend": backend}
         exact = (operand.dequantize(torch.float64) for operand in (a, weight))
         errors.append(f"{row_error(gb.matmul(a, weight.T, **options), *exact):.1e}")
-    return precision, recipe, kind, ", ".join(sorted(backends)), *errors
+    return precision, recipe, kind, backend, *errors
 
 
 def main() -> None:
     device = resolve(None)
-    torch.manual_seed(0)
     print_environment(environment(device))
-    cases = itertools.product(("exact", "high", "fast"), RECIPES, DATA)
+    cases = itertools.product(("exact", "high", "fast"), RECIPES, DATA, (4096, 8))
     print_table(
         ("precision", "recipe", "data", "backend", *(f"K = {k}" for k in LENGTHS)),
-        [measure(*case, device) for case in cases],
+        dict.fromkeys(measure(*case, device) for case in cases),
     )
 
 

@@ -4,7 +4,6 @@ import fcntl
 import functools
 import importlib.metadata
 import json
-import math
 import os
 import warnings
 from pathlib import Path
@@ -102,7 +101,7 @@ def _read(path: Path) -> _Cards:
 def _winner(key: str, entry: Any) -> Winner:
     match entry:
         case {"backend": str(backend), "route": str(route), "choice": list(choice), "us": int(us) | float(us)}:
-            if all(type(number) is int for number in choice) and 0 < us < math.inf:
+            if all(type(number) is int for number in choice) and 0 < us < 1e12:
                 return Winner(backend, route, tuple(choice), us)
     raise ValueError(f"the entry for '{key}' is damaged")
 
@@ -127,7 +126,6 @@ def installed_version(package: str) -> str | None:
 
 
 def product_key(problem: Problem) -> str:
-    """Strides and alignment are left out: the planner meets a route's terms whatever they are."""
     bias = [f"{dtype_name(problem.bias.dtype)} bias"] if problem.bias else []
     parts = [f"{problem.m}x{problem.n}x{problem.k}", _form(problem.a), _form(problem.b), dtype_name(problem.out.dtype)]
     return ", ".join([*parts, *bias, *["accumulate"] * problem.accumulate, problem.precision])
@@ -135,4 +133,7 @@ def product_key(problem: Problem) -> str:
 
 def _form(operand: Operand) -> str:
     scales = f" {block_name(operand.block)} {dtype_name(operand.scale.dtype)}" if operand.scale else ""
-    return dtype_name(operand.data.dtype) + scales
+    data = operand.data
+    # Most routes must copy such an operand, so a winner among aligned ones says nothing of it.
+    unaligned = data.strides[1] != 1 or data.alignment < 16 or data.strides[0] * data.dtype.itemsize % 16
+    return dtype_name(data.dtype) + scales + " unaligned" * bool(unaligned)

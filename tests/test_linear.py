@@ -106,6 +106,13 @@ def test_scales_along_k_are_not_rounded_into_bf16(device, m):
     assert_product(gb.linear(x, weight, activations="none", out_dtype=F32), x, weight.T, tolerance=2e-5)
 
 
+@pytest.mark.parametrize("dtype, total", [(torch.float8_e4m3fn, 7e35), (torch.float8_e5m2, 5e33)], ids=str)
+def test_wide_activations_at_the_edge_of_their_range(any_gpu, dtype, total):
+    x = torch.full((2, 1024), min(total / 1024, 9e30), dtype=BF16, device=any_gpu)
+    weight = gb.quantize(torch.full((8, 1024), 0.01, device=any_gpu), "rowwise", dtype=dtype)
+    assert_product(gb.linear(x, weight, activations="none"), x, weight.T)
+
+
 def test_a_repeated_call_follows_its_arguments(device):
     plain = [scaled((n, 256), "128x128", device) for n in (17, 18)]  # prepared, they have one padded shape
     weights = [*plain, *map(gb.prepare, plain), scaled((256, 17), "128x128", device).T]

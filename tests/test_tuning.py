@@ -4,9 +4,10 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
-from support.operands import pair, randn
+from support.operands import pair, randn, rebuilt, relaid
 from support.oracle import RECIPES, assert_product, values
 
 import gemm_backends as gb
@@ -79,8 +80,15 @@ def test_the_quickest_right_candidate_is_used_from_then_on(trio):
         assert trio.ran == [(2,)] and "chosen by the tuning file" in str(gb.explain_matmul(a, w.T))
         as_a_new_process()
     assert gb.explain_matmul(a, w.T, backend="reference").backend == "reference"
-    for other in (gb.explain_matmul(a[:3], w.T), gb.explain_matmul(a, w.T, precision="exact")):
-        assert other.backend == "reference"
+    flipped = rebuilt(w, relaid(w.data, "transposed"))
+    for operands, options in (((a[:3], w.T), {}), ((a, w.T), {"precision": "exact"}), ((a, flipped.T), {})):
+        assert gb.explain_matmul(*operands, **options).backend == "reference"
+
+
+def test_the_input_and_the_output_may_differ_in_type():
+    gb.tune([(np.int64(4), 16, 64)], "rowwise", device="cpu", out_dtype=torch.float32)
+    x, weight = randn(4, 64, dtype=torch.bfloat16), pair(4, 16, 64, "rowwise")[1]
+    assert "tuning file" in str(gb.explain_linear(x, weight, out_dtype=torch.float32))
 
 
 def test_a_gain_within_the_noise_keeps_the_default(trio):
@@ -119,7 +127,7 @@ def test_a_file_of_version_1(trio, file, encoding):
         *("", "[]", '{"name": "mine"}', VERSION_1[:90], "\udcff"),
         *(
             VERSION_1.replace(*edit)
-            for edit in [(": 1,", ": 2,"), ("[2]", '["2"]'), ("5.0", "NaN"), ('"route"', '"r"')]
+            for edit in [(": 1,", ": 2,"), ("[2]", '["2"]'), ("5.0", "NaN"), ("5.0", "9" * 400), ('"route"', '"r"')]
         ),
         '{"format": "gemm_backends tuning", "version": 1, "cards": {"a": 1}}',
         '{"format": "gemm_backends tuning", "version": 1}',
@@ -167,7 +175,11 @@ def test_nothing_is_tuned_during_a_capture(emulate, file):
 
 @pytest.mark.parametrize(
     "arguments, message",
-    [(([4, 16, 64],), "a shape is 4"), (([(0, 1, 1)],), "three positive"), (([(1, 1, 1)], ["fp4"]), "recipe is 'fp4'")],
+    [
+        (([4, 16, 64],), "a shape is 4"),
+        *((([(size, 1, 1)],), "three positive") for size in (0, True, 2**70)),
+        (([(1, 1, 1)], ["fp4"]), "recipe is 'fp4'"),
+    ],
 )
 def test_mistakes(arguments, message):
     with pytest.raises(ValueError, match=message):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -51,12 +52,14 @@ def tune(
     *,
     device: torch.device | str | int | None = None,
     precision: str = "high",
-    out_dtype: torch.dtype = torch.bfloat16,
+    input_dtype: torch.dtype = torch.bfloat16,
+    out_dtype: torch.dtype | None = None,
     bias: bool = False,
 ) -> list[Tuned]:
     """Times the backends and their algorithms at each (m, n, k), with prepared weights, after checking their results.
 
     The winners go into the tuning file, and serve this process and later ones. `recipes` is by default all four.
+    `input_dtype` is that of `linear`'s input and of any bias, and by default of the output.
     """
     sizes = [_checked_shape(shape) for shape in shapes]
     names = list(RECIPES) if recipes is None else [recipes] if isinstance(recipes, str) else list(recipes)
@@ -64,7 +67,9 @@ def tune(
         if name not in RECIPES:
             raise ValueError(f"a recipe is {name!r}; wanted one of {list(RECIPES)}")
     check_options(precision, None)
-    check_dtype("out_dtype", out_dtype, WIDE_DTYPES)
+    dtypes = input_dtype, out_dtype or input_dtype
+    check_dtype("input_dtype", dtypes[0], WIDE_DTYPES)
+    check_dtype("out_dtype", dtypes[1], WIDE_DTYPES)
     real = resolve(device)
     if _vendor.capturing(real):
         raise RuntimeError("tune was called during a graph capture; wanted it before")
@@ -74,19 +79,26 @@ def tune(
             result
             for size in dict.fromkeys(sizes)
             for name in dict.fromkeys(names)
-            for result in _tune_recipe(size, name, real, precision, out_dtype, bias)
+            for result in _tune_recipe(size, name, real, precision, dtypes, bias)
         ]
 
 
 def _checked_shape(shape: Sequence[int]) -> tuple[int, int, int]:
     match shape:
-        case [int(m), int(n), int(k)] if min(m, n, k) > 0:
-            return m, n, k
-    raise ValueError(f"a shape is {shape!r}; wanted a list of shapes, each three positive integers (m, n, k)")
+        case [m, n, k] if all(hasattr(size, "__index__") and not isinstance(size, bool) for size in shape):
+            m, n, k = map(operator.index, shape)
+            if min(m, n, k) > 0 and max(m * n, m * k, n * k) < 2**56:
+                return m, n, k
+    raise ValueError(f"a shape is {shape!r}; wanted a list of shapes, each three positive sizes (m, n, k) that fit")
 
 
 def _tune_recipe(
-    size: tuple[int, int, int], recipe: str, device: torch.device, precision: str, dtype: torch.dtype, with_bias: bool
+    size: tuple[int, int, int],
+    recipe: str,
+    device: torch.device,
+    precision: str,
+    dtypes: tuple[torch.dtype, torch.dtype],
+    with_bias: bool,
 ) -> Iterator[Tuned]:
     m, n, k = size
     scaling, weight_scaling = RECIPES[recipe]
@@ -98,13 +110,13 @@ def _tune_recipe(
             torch.rand(shape[0], 1, device=device, generator=generator)
             + torch.arange(shape[1], device=device).div(50).sin()
         )
-        return (torch.randn(shape, device=device, generator=generator) * 2**sizes / 8).to(dtype)
+        return (torch.randn(shape, device=device, generator=generator) * 2**sizes / 8).to(dtypes[0])
 
     sets = [
         (draw(m, k), prepare(quantize(draw(n, k), weight_scaling)))
         for _ in range(timing.input_sets((m + n) * k, device))
     ]
-    output = Output((m, n), dtype, draw(1, n)[0] if with_bias else None)
+    output = Output((m, n), dtypes[1], draw(1, n)[0] if with_bias else None)
     for activations in (scaling, "none"):
         inputs = [(x if activations == "none" else quantize(x, activations), weight) for x, weight in sets]
         yield _tune_product(inputs, output, precision, Tuned(size, recipe, activations, "", None, "", 0, 0, ()))

@@ -2,7 +2,7 @@
 
 import itertools
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -20,21 +20,25 @@ def tune(
     shape: Annotated[list[str], typer.Option(help="MxNxK, as in 16x4096x7168; may be repeated.")],
     recipe: Annotated[list[str] | None, typer.Option(help="May be repeated. Default: all four.")] = None,
     precision: PrecisionOption = "high",
-    out_dtype: Annotated[str, typer.Option(help="bfloat16, float16 or float32.")] = "bfloat16",
+    input_dtype: Annotated[str, typer.Option(help="bfloat16, float16 or float32.")] = "bfloat16",
+    out_dtype: Annotated[str | None, typer.Option(help="Default: the input's.")] = None,
     bias: Annotated[bool, typer.Option("--bias", help="Tune the products that add a bias.")] = False,
     device: Annotated[str | None, typer.Option(help="A torch device. Default: the GPU, else the CPU.")] = None,
     json: JsonOption = False,
 ) -> None:
     """Time every way to run these products, and keep the winners. The exit status is 1 if a candidate was wrong."""
-    real, dtype = resolve(device), parse_dtype("--out-dtype", out_dtype, WIDE_DTYPES)
-    assert dtype is not None
+    real = resolve(device)
+    dtypes: dict[str, Any] = {
+        "input_dtype": parse_dtype("--input-dtype", input_dtype, WIDE_DTYPES),
+        "out_dtype": parse_dtype("--out-dtype", out_dtype, WIDE_DTYPES),
+    }
     check_names("--recipe", recipe, RECIPES)
     cases = list(dict.fromkeys(itertools.product(map(parse_size, shape), recipe or RECIPES)))
     with fitting_in_memory():
         results = [
             result
             for size, name in with_progress(cases, "Tuning")
-            for result in gb.tune([size], name, device=real, precision=precision, out_dtype=dtype, bias=bias)
+            for result in gb.tune([size], name, device=real, precision=precision, bias=bias, **dtypes)
         ]
     if json:
         print_json(environment(real) | {"file": str(_tuning.file_path()), "results": list(map(asdict, results))})

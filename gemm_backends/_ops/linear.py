@@ -62,8 +62,10 @@ def linear(
                 run, prepared = repeat
                 held: Any = weight._prepared if prepared else weight._stored
                 return run(x, None, held.data, held.scale, bias, None)
-        except (AttributeError, TypeError, UnsupportedError):  # the checks and the planner below say what is wrong
+        except (AttributeError, TypeError):  # the checks below say what is wrong
             key = None
+        except UnsupportedError:
+            pass  # plan again, round what this stream lacks
     mode, given, output = check_linear(x, weight, bias, activations, input_scale, out_dtype, out, precision, backend)
     stored, flipped = linear_weight(weight, mode, given, precision)
     differentiable = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))

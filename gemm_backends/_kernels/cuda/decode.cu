@@ -43,6 +43,7 @@ struct Shared {
   Barrier full[STAGES], empty[STAGES];
   int folds[STAGES];  // whether all of a stage's scales do, exactly
 };
+static_assert(STAGES >= 2, "a stage is given back only once the next has landed");
 static_assert(sizeof(Shared) <= SHARED_BYTES, "decode.py must allow for all of this");
 
 // This block's share of the work.
