@@ -11,8 +11,8 @@ Family = Literal["ocp", "fnuz"]
 E8M0 = torch.float8_e8m0fnu
 SCALE_DTYPES = (torch.float32, E8M0)
 WIDE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+ANY_OUTPUT_AND_BIAS = tuple((dtype, WIDE_DTYPES) for dtype in WIDE_DTYPES)  # for `Route.outputs`
 
-E8M0_BIAS = 127
 E8M0_NAN = 255
 MIN_FLOAT32_SCALE = 2.0**-126  # the least normal number, so that its reciprocal is finite
 
@@ -55,6 +55,10 @@ ENCODINGS = {
     torch.float8_e5m2fnuz: Encoding(2, fnuz=True),
 }
 E4M3_OF_FAMILY = {"ocp": torch.float8_e4m3fn, "fnuz": torch.float8_e4m3fnuz}
+
+
+def encodings_of(family: Family | None) -> list[torch.dtype]:
+    return [dtype for dtype, encoding in ENCODINGS.items() if encoding.family == family]
 
 
 def in_family(dtype: torch.dtype, family: Family | None) -> torch.dtype:

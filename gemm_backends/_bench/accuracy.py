@@ -5,6 +5,12 @@ from torch import Tensor
 
 # What a row's error may be before the output is rounded. "fast" promises nothing, so it only has to be sane.
 ALLOWED_ERROR = {"exact": 1e-4, "high": 1e-3, "fast": 1e-1}
+_CHECKED_ROWS = 256
+
+
+def checked_rows(m: int) -> Tensor:
+    """The rows of a result that are compared with float64: all of a short one, else an even spread."""
+    return torch.linspace(0, m - 1, min(m, _CHECKED_ROWS), dtype=torch.float64).long()
 
 
 def row_error(result: Tensor, a: Tensor, weight: Tensor, bias: Tensor | None = None) -> float:

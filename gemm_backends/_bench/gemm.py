@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 import gemm_backends as gb
-from gemm_backends._bench.accuracy import is_accurate, row_error
+from gemm_backends._bench.accuracy import checked_rows, is_accurate, row_error
 from gemm_backends._bench.peers import torch_product
 from gemm_backends._bench.timing import Calls, input_sets, time_candidates
 from gemm_backends._blocks import RECIPES
@@ -22,7 +22,6 @@ SUITES: dict[str, list[Size]] = {
     "prefill": [*((m, n, k) for n, k in _WEIGHTS for m in (1024, 4096)), (8192, 8192, 8192)],
     "small": [(1, 256, 512), (16, 256, 512), (17, 15, 1368), (128, 512, 512)],
 }
-_CHECKED_ROWS = 256
 
 
 @dataclass
@@ -96,7 +95,7 @@ def checked_candidates(row: Row, inputs: list[list[torch.Tensor]], settings: Set
     a_scaling, weight_scaling = RECIPES[row.recipe]
     operands = [(gb.quantize(x, a_scaling), gb.quantize(weight, weight_scaling)) for x, weight in inputs]
     a, weight = operands[0]
-    checked = torch.linspace(0, row.m - 1, min(row.m, _CHECKED_ROWS), dtype=torch.float64).long()
+    checked = checked_rows(row.m)
     exact = (a.dequantize(torch.float64)[checked], weight.dequantize(torch.float64))
     found: dict[str, Calls] = {}
     notes = []

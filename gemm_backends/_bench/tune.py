@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gemm_backends import _registry, _tuning, _vendor
 from gemm_backends._bench import timing
-from gemm_backends._bench.accuracy import is_accurate, row_error
+from gemm_backends._bench.accuracy import checked_rows, is_accurate, row_error
 from gemm_backends._blocks import RECIPES, WHOLE
 from gemm_backends._device import describe, resolve
 from gemm_backends._encodings import E8M0, WIDE_DTYPES, check_dtype
@@ -27,7 +27,6 @@ from gemm_backends._tensor import ScaledTensor
 
 _HOPELESS = 4.0  # times the default's predicted time
 _WORTH_IT = 0.98  # of the default's measured time; any less of a gain may be noise
-_CHECKED_ROWS = 256
 _ROUNDS = 5
 
 
@@ -138,7 +137,7 @@ def _tune_product(
     product.tuned = None
     default = product.plan()
 
-    rows = torch.linspace(0, len(left[0][0]) - 1, min(len(left[0][0]), _CHECKED_ROWS), dtype=torch.float64).long()
+    rows = checked_rows(len(left[0][0]))
     exact = (first.double() if isinstance(first, Tensor) else first.dequantize(torch.float64))[rows]
     weight_values = weight.dequantize(torch.float64)
     plans, calls, wrong = {}, {}, []

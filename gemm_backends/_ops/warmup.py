@@ -9,7 +9,7 @@ import torch
 from gemm_backends import _registry, _vendor
 from gemm_backends._blocks import RECIPES
 from gemm_backends._device import Device, describe, resolve
-from gemm_backends._encodings import ENCODINGS
+from gemm_backends._encodings import encodings_of
 from gemm_backends._errors import UnsupportedError
 from gemm_backends._limits.schema import Version
 from gemm_backends._ops import known_answer
@@ -39,6 +39,6 @@ def warmup(device: torch.device | str | int | None = None) -> None:
 
 def native_plans(description: Device) -> Iterator[Plan]:
     """A plan on each route of each backend, for each recipe and each pair of the device's own encodings."""
-    native = [dtype for dtype, encoding in ENCODINGS.items() if encoding.family == description.facts.encodings]
+    native = encodings_of(description.facts.encodings)
     for scalings, dtypes in itertools.product(RECIPES.values(), itertools.product(native, native)):
         yield from every_plan(Problem.nominal(*map(Form.of, dtypes, scalings)), description, _registry.backends())

@@ -11,7 +11,7 @@ import torch
 from gemm_backends import _registry
 from gemm_backends._blocks import round_up
 from gemm_backends._device import Device
-from gemm_backends._encodings import ENCODINGS, WIDE_DTYPES, dtype_name
+from gemm_backends._encodings import ANY_OUTPUT_AND_BIAS, WIDE_DTYPES, dtype_name, encodings_of
 from gemm_backends._errors import UnsupportedError
 from gemm_backends._ops.known_answer import SIZE, Trial, is_right
 from gemm_backends._ops.warmup import native_plans
@@ -38,8 +38,9 @@ def checks(description: Device, device: torch.device) -> list[Check]:
 def _probes(library: Library, name: str, declared: Trial) -> Iterator[Check]:
     product = library.target.products[name]
     # With no terms left to meet, each problem reaches the library as it is.
-    anything = tuple((dtype, WIDE_DTYPES) for dtype in WIDE_DTYPES)
-    route = dataclasses.replace(declared.route, multiples=(1, 1, 1), outputs=anything, accumulates=WIDE_DTYPES)
+    route = dataclasses.replace(
+        declared.route, multiples=(1, 1, 1), outputs=ANY_OUTPUT_AND_BIAS, accumulates=WIDE_DTYPES
+    )
     multiples = (product.multiples.m, product.multiples.n, product.multiples.k)
     usual = {
         "types": product.type_pairs[0],
@@ -67,7 +68,7 @@ def _probes(library: Library, name: str, declared: Trial) -> Iterator[Check]:
         if multiple > 1:
             size[axis] -= multiple // 2
             yield probe(f"{'MNK'[axis]} = {size[axis]}", False, size=tuple(size))
-    native = [dtype for dtype, encoding in ENCODINGS.items() if encoding.family == library.device.facts.encodings]
+    native = encodings_of(library.device.facts.encodings)
     for types in itertools.product(native, native):
         yield probe(" x ".join(map(dtype_name, types)), types in product.type_pairs, types=types)
     for out_dtype in WIDE_DTYPES:

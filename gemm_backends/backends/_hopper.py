@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gemm_backends import _vendor
 from gemm_backends._blocks import block_name
-from gemm_backends._encodings import WIDE_DTYPES, dtype_name, in_family
+from gemm_backends._encodings import ANY_OUTPUT_AND_BIAS, WIDE_DTYPES, dtype_name, in_family
 from gemm_backends._errors import UnsupportedError
 from gemm_backends._kernels.cuda import decode, decode_tiles
 from gemm_backends.backends import PROTOCOL_VERSION, Device, Kernel, Problem, Route
@@ -45,7 +45,7 @@ class HopperBackend:
                 seconds,
                 operand_alignment=_ALIGNMENT_BYTES,
                 max_stride_bytes=_MAX_STRIDE_BYTES,
-                outputs=tuple((dtype, WIDE_DTYPES) for dtype in WIDE_DTYPES),
+                outputs=ANY_OUTPUT_AND_BIAS,
                 accumulates=WIDE_DTYPES,
                 by_address=True,
                 family="ocp",

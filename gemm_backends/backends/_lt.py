@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gemm_backends._blocks import WHOLE, block_name, effective_block
-from gemm_backends._encodings import WIDE_DTYPES
+from gemm_backends._encodings import ANY_OUTPUT_AND_BIAS, WIDE_DTYPES
 from gemm_backends._errors import UnsupportedError
 from gemm_backends.backends import PROTOCOL_VERSION, Device, Kernel, Matrix, Problem, Route
 from gemm_backends.backends._library import CHOICES, Library, find_library
@@ -91,7 +91,7 @@ def _rescaled_route(library: Library, problem: Problem) -> Route | str | None:
         out_alignment=None,
         a_scales=None,
         b_scales=None,
-        outputs=tuple((dtype, WIDE_DTYPES) for dtype in WIDE_DTYPES),
+        outputs=ANY_OUTPUT_AND_BIAS,
         accumulates=WIDE_DTYPES,
         by_address=False,
         untried=route.untried and route.untried.replace(_SCALAR, _RESCALED),

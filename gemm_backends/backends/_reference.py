@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gemm_backends._blocks import WHOLE, Block, per_element, regrid, round_up
-from gemm_backends._encodings import WIDE_DTYPES, scale_values
+from gemm_backends._encodings import ANY_OUTPUT_AND_BIAS, WIDE_DTYPES, scale_values
 from gemm_backends.backends import PROTOCOL_VERSION, Device, Kernel, Problem, Route
 
 _CHUNK_ELEMENTS = 1 << 24  # of an operand at a time, since float64 takes eight times FP8's memory
@@ -22,8 +22,7 @@ class ReferenceBackend:
         return None
 
     def routes(self, problem: Problem, device: Device) -> Sequence[Route] | str:
-        outputs = tuple((dtype, WIDE_DTYPES) for dtype in WIDE_DTYPES)
-        return [Route("float64", _LAST_RESORT_SECONDS, outputs=outputs, accumulates=WIDE_DTYPES)]
+        return [Route("float64", _LAST_RESORT_SECONDS, outputs=ANY_OUTPUT_AND_BIAS, accumulates=WIDE_DTYPES)]
 
     def bind(self, route: Route, problem: Problem, device: Device, torch_device: torch.device) -> Kernel:
         return functools.partial(_multiply, problem)

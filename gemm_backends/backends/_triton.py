@@ -7,13 +7,12 @@ from typing import Any
 import torch
 
 from gemm_backends._blocks import ceil_div
-from gemm_backends._encodings import WIDE_DTYPES, in_family
+from gemm_backends._encodings import ANY_OUTPUT_AND_BIAS, WIDE_DTYPES, in_family
 from gemm_backends._kernels import tiles
 from gemm_backends.backends import PROTOCOL_VERSION, Device, Kernel, Problem, Route
 
 _VECTOR_BYTES = 16  # Triton loads this much at once when it knows that addresses, strides and K allow it
 _MAX_DESCRIPTOR_STRIDE = 2**40 - 1
-_OUTPUTS = tuple((dtype, WIDE_DTYPES) for dtype in WIDE_DTYPES)
 # The time of a multiplication in each type, against BF16. float32 also pays for its short steps.
 _DOT_COST = {"float16": 1.1, "bfloat16": 1.1, "float32": 1.5}
 
@@ -28,7 +27,7 @@ class TritonBackend:
     def routes(self, problem: Problem, device: Device) -> Sequence[Route] | str:
         def route(name: str, tile: tiles.GemmTiles, **terms: Any) -> Route:
             seconds = device.portable_seconds(name, *_work(problem, tile, device))
-            return Route(name, seconds, outputs=_OUTPUTS, accumulates=WIDE_DTYPES, **terms)
+            return Route(name, seconds, outputs=ANY_OUTPUT_AND_BIAS, accumulates=WIDE_DTYPES, **terms)
 
         tile = tiles.gemm_tiles(problem, device)
         aligned = {"multiples": (1, 1, _VECTOR_BYTES), "operand_alignment": _VECTOR_BYTES}

@@ -8,6 +8,7 @@ import torch
 from gemm_backends._blocks import WHOLE, ceil_div
 from gemm_backends._device import Device
 from gemm_backends._encodings import E8M0
+from gemm_backends._kernels.tiles import next_power_of_2
 from gemm_backends._problem import Problem
 
 STAGE_K = 128
@@ -62,7 +63,7 @@ def ranked(problem: Problem, device: Device) -> list[tuple[float, Tiles]]:
     step = scale_step(problem)
     assert step is not None
     kind = (problem.a.scale is None, step)
-    least = min(max(8, 1 << (problem.m - 1).bit_length()), 128)
+    least = min(max(8, next_power_of_2(problem.m)), 128)
     shapes = [shape for shape in _SHAPES if shape[0] in _TOKENS[least]]
     if kind == (False, 32):  # one multiplying warpgroup cannot keep up with that many scales
         shapes = [shape for shape in shapes if shape != (128, 64, 1)]
