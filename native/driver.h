@@ -5,7 +5,7 @@
 
 namespace gb::driver {
 
-inline constexpr int kMaxDynamicSharedBytes = 8;
+inline constexpr int kMaxDynamicSharedBytes = 8, kPreferredSharedPercent = 9;
 inline constexpr int kClusterDimension = 4, kProgrammaticStreamSerialization = 6;
 inline constexpr int kUint8 = 0, kNoInterleave = 0, kSwizzle128 = 3, kPromoteTo256 = 3, kFillWithZeros = 0;
 

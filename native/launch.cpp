@@ -57,12 +57,6 @@ void encode(driver::TensorMap& map, uintptr_t address, const Boxes& boxes) {
                kFillWithZeros);
 }
 
-struct Arguments {
-  driver::TensorMap a, b;
-  uintptr_t a_scale, b_scale, bias, out;
-  char constants[224];
-};
-
 }  // namespace
 
 Kernel::Kernel(std::string_view cubin, const std::string& name, int device, unsigned threads, unsigned shared_bytes)
@@ -74,28 +68,34 @@ Kernel::Kernel(std::string_view cubin, const std::string& name, int device, unsi
   enter(context);
   Function<void**, const void*>{"cuModuleLoadData"}(&module, cubin.data());
   Function<void**, void*, const char*>{"cuModuleGetFunction"}(&function, module, name.c_str());
-  Function<void*, int, int>{"cuFuncSetAttribute"}(function, driver::kMaxDynamicSharedBytes, shared_bytes);
+  const Function<void*, int, int> set("cuFuncSetAttribute");
+  set(function, driver::kMaxDynamicSharedBytes, shared_bytes);
+  // Kernels that divide a multiprocessor's memory alike can overlap on it.
+  set(function, driver::kPreferredSharedPercent, 100);
 }
 
-Launch::Launch(const Kernel& kernel, unsigned blocks, unsigned cluster, Boxes a, Boxes b, std::string_view constants)
-    : kernel_(kernel), blocks_(blocks), cluster_(cluster), a_(a), b_(b), constants_(constants) {
-  if (constants.size() > sizeof(Arguments::constants)) throw std::invalid_argument("too many constants for a launch");
-}
+Launch::Launch(const Kernel& kernel, unsigned blocks, unsigned cluster, std::vector<Boxes> boxes,
+               std::string_view constants)
+    : kernel_(kernel), blocks_(blocks), cluster_(cluster), boxes_(std::move(boxes)), constants_(constants) {}
 
-void Launch::run(uintptr_t a, uintptr_t a_scale, uintptr_t b, uintptr_t b_scale, uintptr_t bias, uintptr_t out,
-                 uintptr_t stream) const {
+void Launch::run(const std::vector<uintptr_t>& addresses, uintptr_t stream) const {
   using namespace driver;
   static const Function<const LaunchConfig*, void*, void**, void**> launch("cuLaunchKernelEx");
+  TensorMap arguments[6] = {};  // room for the struct, aligned as its maps must be
+  const size_t maps = boxes_.size(), address_bytes = (addresses.size() - maps) * sizeof(uintptr_t);
+  if (addresses.size() < maps || maps * sizeof(TensorMap) + address_bytes + constants_.size() > sizeof(arguments)) {
+    throw std::invalid_argument("a launch has fewer addresses than tensor maps, or too many arguments");
+  }
   enter(kernel_.context);
-  Arguments arguments{{}, {}, a_scale, b_scale, bias, out, {}};
-  encode(arguments.a, a, a_);
-  encode(arguments.b, b, b_);
-  std::memcpy(arguments.constants, constants_.data(), constants_.size());
+  for (size_t i = 0; i < maps; ++i) encode(arguments[i], addresses[i], boxes_[i]);
+  char* const rest = reinterpret_cast<char*>(arguments + maps);
+  std::memcpy(rest, addresses.data() + maps, address_bytes);
+  std::memcpy(rest + address_bytes, constants_.data(), constants_.size());
 
   const LaunchAttribute attributes[] = {{kProgrammaticStreamSerialization, {1}}, {kClusterDimension, {cluster_, 1, 1}}};
   const LaunchConfig config{
       {blocks_, 1, 1}, {kernel_.threads, 1, 1}, kernel_.shared_bytes, reinterpret_cast<void*>(stream), attributes, 2};
-  void* parameters[] = {&arguments};
+  void* parameters[] = {arguments};
   launch(&config, kernel_.function, parameters, nullptr);
 }
 

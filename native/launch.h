@@ -6,6 +6,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace gb {
 
@@ -21,20 +22,19 @@ struct Kernel {
 // A matrix that a kernel fetches in boxes 128 bytes wide: its rows, the bytes in a row and between rows, a box's rows.
 using Boxes = std::array<uint64_t, 4>;
 
-// One product. The kernel takes a single struct: the tensor maps of a and b, the addresses of their scales, of the bias
-// and of the output, and then `constants`. It may start early, and so must wait for the kernel before it.
+// The kernel takes a single struct: a tensor map for each of `boxes`, made from the first addresses that `run` is given;
+// the other addresses; then `constants`. It may start early, and so must wait for the kernel before it.
 class Launch {
  public:
-  Launch(const Kernel& kernel, unsigned blocks, unsigned cluster, Boxes a, Boxes b, std::string_view constants);
+  Launch(const Kernel& kernel, unsigned blocks, unsigned cluster, std::vector<Boxes> boxes, std::string_view constants);
 
   // Safe to call from several threads.
-  void run(uintptr_t a, uintptr_t a_scale, uintptr_t b, uintptr_t b_scale, uintptr_t bias, uintptr_t out,
-           uintptr_t stream) const;
+  void run(const std::vector<uintptr_t>& addresses, uintptr_t stream) const;
 
  private:
   Kernel kernel_;
   unsigned blocks_, cluster_;
-  Boxes a_, b_;
+  std::vector<Boxes> boxes_;
   std::string constants_;
 };
 

@@ -80,7 +80,8 @@ NB_MODULE(_native, module) {
               unsigned shared_bytes) { new (self) Kernel(view(cubin), name, device, threads, shared_bytes); });
 
   nb::class_<Launch>(module, "Launch")
-      .def("__init__", [](Launch* self, const Kernel& kernel, unsigned blocks, unsigned cluster, Boxes a, Boxes b,
-                          nb::bytes constants) { new (self) Launch(kernel, blocks, cluster, a, b, view(constants)); })
+      .def("__init__",
+           [](Launch* self, const Kernel& kernel, unsigned blocks, unsigned cluster, std::vector<Boxes> boxes,
+              nb::bytes constants) { new (self) Launch(kernel, blocks, cluster, std::move(boxes), view(constants)); })
       .def("run", &Launch::run, nb::call_guard<nb::gil_scoped_release>());
 }

@@ -131,9 +131,8 @@ class Target:
     def is_library(self):
         return self.backend in ("cublaslt", "hipblaslt")
 
-    @property
-    def has_only_fp8_sums(self):
-        return self.is_library or self.backend == "hopper"
+    def has_only_fp8_sums(self, recipe):
+        return self.is_library or (self.backend == "hopper" and recipe != "mxfp8")
 
     def matmul(self, a, b, **options):
         return self._counted(gb.matmul, a, b, **options)

@@ -109,6 +109,7 @@ def cuda_headers(need):
 def test_the_driver_against_nvidias_header(cuda_headers):
     numbers = {
         "kMaxDynamicSharedBytes": "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES",
+        "kPreferredSharedPercent": "CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT",
         "kClusterDimension": "CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION",
         "kProgrammaticStreamSerialization": "CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION",
         "kUint8": "CU_TENSOR_MAP_DATA_TYPE_UINT8",

@@ -1,41 +1,92 @@
 """The `hopper` backend's kernel in each of its shapes, and its compilation."""
 
+import dataclasses
+import importlib.util
 import itertools
+import subprocess
 
 import pytest
 import torch
-from support.operands import bits, pair, poison, randn
-from support.oracle import E4M3, E5M2, RECIPES, assert_product
+from support.operands import bits, pair, poison, randn, rebuilt, relaid
+from support.oracle import E4M3, E5M2, E8M0, RECIPES, assert_product
 
 import gemm_backends as gb
 from gemm_backends import _device, _nvrtc
-from gemm_backends._kernels.cuda import decode, decode_tiles
+from gemm_backends._kernels.cuda import decode, decode_tiles, widen_tokens
 from gemm_backends._kernels.cuda.decode_tiles import Tiles
+from gemm_backends.backends import Matrix, Operand
+from gemm_backends.backends._hopper import bind_tiles
 
-BF16, F16 = torch.bfloat16, torch.float16
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+
+
+def run_tiles(route, tiles, x, w, bias=None, dtype=F32):
+    """The product of a scaled or a wide `x`, in just these tiles."""
+    out = poison((x.shape[0], w.shape[0]), torch.empty(0, dtype=dtype, device=w.device))
+    options = {"bias": bias, "out": out, "backend": "hopper"}
+    wide = isinstance(x, torch.Tensor)
+    plan = gb.explain_linear(x, w, activations="none", **options) if wide else gb.explain_matmul(x, w.T, **options)
+    assert plan.describe_steps() == ["x: stays wide"] * wide
+    kernel = bind_tiles(route, plan.adapted, tiles, out.device)
+    kernel(*((x, None) if wide else (x.data, x.scale)), w.data, w.scale, bias, out)
+    return out
+
+
+def aligned(tensor):
+    """With rows that start at multiples of 16 bytes, and NaN between them."""
+    rows, k = tensor.shape
+    data = poison((rows, k + 16 - k % 16), tensor.data)[:, :k]
+    bits(data).copy_(bits(tensor.data))
+    return rebuilt(tensor, data)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", decode_tiles._SHAPES, ids=str)
-@pytest.mark.parametrize("name", ["rowwise", "blockwise", "mxfp8"])
-@pytest.mark.parametrize("wide", [False, True], ids=["fp8", "wide"])
-def test_ragged_edges_of_every_tile_and_split(hopper, shape, name, wide):
-    """The longest K laps the ring of stages, and has MXFP8 scales in whole words."""
-    for splits, k in ((1, 3584), (3, 1104), (8, 1040)):
-        m, n = shape[0] + 3, shape[1] + 13
+@pytest.mark.parametrize(
+    "kind", [*itertools.product(["rowwise", "blockwise", "mxfp8"], ["fp8", "wide"]), ("mxfp8", "widened")], ids="-".join
+)
+def test_ragged_edges_of_every_tile_and_split(hopper, shape, kind):
+    """The longest K laps the ring of stages, and has MXFP8 scales in whole words. An even N is stored in fours."""
+    name, form = kind
+    for splits, k, extra, dtype in ((1, 3584, 13, F32), (3, 1104, 12, BF16), (8, 1040, 13, F32), (2, 512, 4, F16)):
+        m, n = shape[0] + 3, shape[1] + extra
         a, w = pair(m, n, k, name, hopper)
-        x, bias = randn(m, k, dtype=BF16, device=hopper), randn(n, device=hopper)
-        out = poison((m, n), bias)
-        options = {"bias": bias, "out": out, "backend": "hopper"}
-        plan = gb.explain_linear(x, w, activations="none", **options) if wide else gb.explain_matmul(a, w.T, **options)
-        launch = decode.bind(plan.adapted, Tiles(*shape, splits), out.device)
-        addresses = [t.data_ptr() for t in (x if wide else a.data, a.scale, w.data, w.scale, bias, out)]
-        launch.run(*addresses, torch.cuda.current_stream().cuda_stream)
-        assert_product(out, x if wide else a, w.T, bias, precision="exact" if wide else "high")
+        x, bias = randn(m, k, dtype=BF16, device=hopper) if form == "wide" else a, randn(n, device=hopper)
+        out = run_tiles("widened" if form == "widened" else "decode", Tiles(*shape, splits), x, w, bias, dtype)
+        assert_product(out, x, w.T, bias, precision="high" if form == "fp8" else "exact")
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("byte", [0, 8, 16, 17, 238, 239, 247, 255])
+@pytest.mark.parametrize("tiles", [Tiles(32, 64, 2, 1), Tiles(128, 128, 1, 2)], ids=str)
+@pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
+def test_ragged_widened_tokens_with_scales_that_cannot_be_folded(hopper, tiles, dtype):
+    """Stages that fold and stages that do not follow one another, in every order, round the ring."""
+    a, w = (aligned(side) for side in pair(37, 72, 4091, "mxfp8", hopper, (dtype, E4M3)))
+    shifts = torch.tensor([0] * 24 + [56, 57, 58, 66, 70, 90, 93, 100, 119]).repeat(4)[torch.randperm(132)[:128]]
+    shifts = (shifts * (torch.randint(2, (128,)) * 2 - 1)).to(hopper)
+    bits(a.scale).copy_(bits(a.scale) + shifts)
+    bits(w.scale).copy_(bits(w.scale) - shifts)
+    bits(a.data)[5], bits(a.scale)[5] = 0, 0  # as the quantiser leaves a row of zeros
+    bits(a.data)[6, :32], bits(a.scale)[6, 0] = 0, 255
+    bits(a.data)[7, -1], bits(a.scale)[8, -1] = 0x7F, 255
+    for x in (a, rebuilt(a, scale=relaid(a.scale, "transposed"))):
+        out = run_tiles("widened", tiles, x, w)
+        assert_product(out, x, w.T, precision="exact")
+        assert out[6:9].isnan().all() and not out[5].any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "blocks", [((1, 128), (1, 32)), ((1, 32), (128, 128)), ((-1, -1), (8, 96)), ((4, 64), (1, -1))], ids=str
+)
+def test_ragged_blocks_of_other_sizes_by_either_route(hopper, blocks):
+    a, w = pair(45, 200, 1200, blocks, hopper, scale_dtype=E8M0)
+    for route, precision in (("decode", "high"), ("widened", "exact")):
+        assert_product(run_tiles(route, Tiles(64, 64, 2, 2), a, w), a, w.T, precision=precision)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("byte", [0, 8, 16, 31, 32, 223, 224, 239, 247, 255])
 @pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
 def test_scales_at_the_edge_of_what_folds_into_bf16(hopper, byte, dtype):
     _, w = pair(1, 72, 512, "mxfp8", hopper, (dtype, dtype))
@@ -73,6 +124,24 @@ def test_a_chain_of_layers_gives_the_same_bits_every_time(hopper, name):
         assert torch.equal(result, wanted) and wanted.isfinite().all()
 
 
+@pytest.mark.gpu
+def test_a_chain_of_widened_products_gives_the_same_bits_every_time(hopper):
+    """Each reuses the scratch memory that the one before may still be reading."""
+    pairs = [pair(128, 1024, 2048, "mxfp8", hopper) for _ in range(8)]
+
+    def chain():
+        return [gb.matmul(a, w.T, precision="exact", backend="hopper") for a, w in pairs]
+
+    wanted, graph = chain(), torch.cuda.CUDAGraph()
+    for result, (a, w) in zip(wanted, pairs, strict=True):
+        assert_product(result, a, w.T, precision="exact")
+    with torch.cuda.graph(graph):
+        results = chain()
+    for _ in range(20):
+        graph.replay()
+        assert all(map(torch.equal, results, wanted))
+
+
 def test_any_m_needs_only_a_few_compilations():
     device = _device.describe("sm_90")
     problems = (gb.explain(m, 4096, 7168, "mxfp8", device="sm_90").problem for m in range(1, 129))
@@ -87,11 +156,28 @@ def cache(need, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("shape", decode_tiles._SHAPES, ids=str)
-def test_each_shape_compiles(cache, shape):
-    kinds = [(E4M3, E4M3, -1), (E5M2, E4M3, 128), (E4M3, E5M2, 32), (BF16, E4M3, 32), (F16, E5M2, 128)]
-    for (x, w, step), packed in zip(kinds, itertools.cycle([True, False]), strict=False):
-        variant = decode.Variant(*shape, x, w, step, packed and step == 32, step == 32, x == BF16 and shape[0] >= 32)
-        assert variant.stages >= 4 and _nvrtc.cubin(variant.source()).startswith(b"\x7fELF")
+def test_each_shape_compiles_with_its_products_overlapped(cache, need, shape):
+    """Where ptxas cannot follow a kernel's asynchronous products, it silently waits for each in turn."""
+    need(importlib.util.find_spec("triton"), "Triton, for its nvdisasm")
+    from triton import knobs
+
+    options = {"device": "sm_90", "backend": "hopper"}
+    mxfp8, rowwise, blockwise = (
+        gb.explain(128, 256, 512, recipe, b_dtype=dtype, **options).problem
+        for recipe, dtype in (("mxfp8", E4M3), ("rowwise", E5M2), ("blockwise", E4M3))
+    )
+    half = dataclasses.replace(blockwise, a=Operand(Matrix.dense(F16, (128, 512)), None, (1, -1)))
+    for problem in (mxfp8, widen_tokens.widened(mxfp8), rowwise, blockwise, half):
+        variant = decode.Variant.of(problem, Tiles(*shape, 1))
+        (cache / "cubin").write_bytes(_nvrtc.cubin(variant.text()))
+        command = [knobs.nvidia.nvdisasm.path, "-c", cache / "cubin"]
+        code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        assert variant.stages >= 4 and code.count("gsb0, 0x0") < code.count("GMMA."), variant
+
+
+@pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
+def test_the_widening_kernel_compiles(cache, dtype):
+    assert _nvrtc.cubin(widen_tokens.text(dtype)).startswith(b"\x7fELF")
 
 
 SOURCE = 'extern "C" __global__ void kernel() {}'

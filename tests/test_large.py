@@ -105,7 +105,7 @@ def test_sizes_at_which_cublaslt_splits_k_wrongly(target, recipe, k):
 @pytest.mark.parametrize("precision, tolerance", [("exact", 1e-4), ("high", 1e-3)])
 @pytest.mark.parametrize("m", [16, 512])
 def test_long_all_positive_sums(target, recipe, precision, tolerance, m):
-    if target.device == "cpu" or (target.has_only_fp8_sums and precision == "exact"):
+    if target.device == "cpu" or (target.has_only_fp8_sums(recipe) and precision == "exact"):
         pytest.skip("sized for a GPU, and some backends have no exact FP8 mode")
     a, w = (gb.quantize(torch.rand(m, 16384, device="cuda"), scaling) for scaling in RECIPES[recipe])
     assert_product(target.matmul(a, w.T, out_dtype=F32, precision=precision), a, w.T, tolerance=tolerance)

@@ -84,7 +84,7 @@ def test_leading_axes(target, recipe, leading, m):
 @pytest.mark.parametrize("m", [8, 260])
 def test_precisions(target, recipe, precision, m):
     a, w = pair(m, 24, 1024, recipe, target.device)
-    with refusal_if(target.has_only_fp8_sums and precision == "exact"):
+    with refusal_if(target.has_only_fp8_sums(recipe) and precision == "exact"):
         assert_product(target.matmul(a, w.T, out_dtype=F32, precision=precision), a, w.T, precision=precision)
 
 

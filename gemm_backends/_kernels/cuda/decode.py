@@ -3,13 +3,13 @@
 import functools
 import struct
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 
 from gemm_backends import _nvrtc
 from gemm_backends._blocks import WHOLE, ceil_div
+from gemm_backends._kernels.cuda import source
 from gemm_backends._kernels.cuda.decode_tiles import MIN_DIRECT_TOKENS, STAGE_K, Tiles, is_direct, scale_step
 from gemm_backends._kernels.tiles import scale_walk
 from gemm_backends._problem import Operand, Problem
@@ -17,8 +17,7 @@ from gemm_backends._problem import Operand, Problem
 if TYPE_CHECKING:
     from gemm_backends import _native
 
-PTX_TYPES = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2", torch.bfloat16: "bf16", torch.float16: "f16"}
-_WIDE_TYPES = (torch.bfloat16, torch.float16, torch.float32)  # as numbers.cuh counts them
+_FILES = ("decode_shared.cuh", "decode_fetch.cuh", "decode_multiply.cuh", "decode.cu")
 _SHARED_BYTES, _RESERVED_BYTES = 228 * 1024, 1024  # of a multiprocessor, and for each block on it
 _MAX_STAGES = 12
 
@@ -33,50 +32,74 @@ class Variant:
     x_dtype: torch.dtype
     w_dtype: torch.dtype
     step: int
+    x_scaled: bool
     x_packed: bool
     w_packed: bool
+    w_uniform: bool  # beside FP8 tokens, all of a tile's rows have the same scales
     direct: bool  # wide products may go straight into the sums: the weight's scales are constant, or fold into it
 
     @staticmethod
     def of(problem: Problem, tiles: Tiles) -> "Variant":
         a, b, step = problem.a, problem.b, scale_step(problem)
         assert step is not None  # or no route was offered
-        x_packed, w_packed = (_is_packed(side, problem.k) for side in (a, b))
-        direct = is_direct(problem) and tiles.tokens >= MIN_DIRECT_TOKENS
-        return Variant(*tiles[:3], a.data.dtype, b.data.dtype, step, x_packed, w_packed, direct)
+        wide, x_scaled = a.data.dtype.itemsize > 1, a.scale is not None
+        return Variant(
+            *(*tiles[:3], a.data.dtype, b.data.dtype, step, x_scaled),
+            x_packed=x_scaled if wide else _is_packed(a, problem.k),
+            w_packed=_is_packed(b, problem.k),
+            w_uniform=not wide and step != WHOLE and scale_walk(b, tiles.rows).shared,
+            direct=is_direct(problem) and tiles.tokens >= MIN_DIRECT_TOKENS,
+        )
 
     @property
     def wide(self) -> bool:
         return self.x_dtype.itemsize > 1
 
     @property
-    def pieces(self) -> tuple[int, int]:
-        """The tokens in a piece of a stage, and how many pieces are under way at once: what the registers allow."""
+    def steps(self) -> int:
+        """In a stage."""
+        return 1 if self.step == WHOLE else STAGE_K // self.step
+
+    @property
+    def pieces(self) -> tuple[int, int, int]:
+        """A piece's length along K and its tokens, and how many are under way at once: what the registers allow."""
+        length = STAGE_K // self.steps
         if self.direct:  # pieces are then for rare scales only
-            return 32, 2
+            return 32, 32, 1
         if self.tokens <= 32:
-            return self.tokens, 4 if self.tokens <= 16 and self.rows == 64 else 2
-        if (self.tokens, self.rows) == (128, 64):
-            return 64, 3
-        return 32 if self.tokens == 64 and self.wide else 64, 2
+            return (
+                min(length, 64) if self.wide else length,
+                self.tokens,
+                4 if self.tokens <= 16 and self.rows == 64 else 2,
+            )
+        if self.wide:
+            return length, 64, 2 if (self.tokens, self.rows) == (128, 64) else 1
+        if (self.tokens, self.rows) == (128, 128) and self.steps == 1:
+            return length, 128, 1
+        return length, 64, 2
 
     @property
     def threads(self) -> int:
         return 2 * self.rows + 128
 
-    @property
-    def shared_bytes(self) -> int:
-        return _SHARED_BYTES // self.blocks - _RESERVED_BYTES
+    def _shared_bytes(self, stages: int) -> int:
+        """The size of the kernel's `Shared`."""
+        scales = 4 * self.steps * (self.rows + (self.tokens if self.x_scaled else 4)) + 16
+        ring = stages * (STAGE_K * (self.rows + self.tokens * self.x_dtype.itemsize) + 16)
+        return ring + scales * (1 if self.step == WHOLE else stages) + 4 * (2 * self.rows + self.tokens)
 
     @property
     def stages(self) -> int:
-        scale_bytes = 4 * (self.rows + self.tokens)
-        each = STAGE_K * (self.rows + self.tokens * self.x_dtype.itemsize) + 20
-        each += 0 if self.step == WHOLE else scale_bytes * STAGE_K // self.step
-        return min(_MAX_STAGES, (self.shared_bytes - 3 * scale_bytes) // each)
+        room = _SHARED_BYTES // self.blocks - _RESERVED_BYTES
+        return next(stages for stages in range(_MAX_STAGES, 0, -1) if self._shared_bytes(stages) <= room)
 
-    def source(self) -> str:
-        wide, step = self.wide, STAGE_K if self.step == WHOLE else self.step
+    @property
+    def shared_bytes(self) -> int:
+        """Enough to keep any more than `blocks` off a multiprocessor. What is left lets `widen_tokens` overlap."""
+        return max(self._shared_bytes(self.stages), _SHARED_BYTES // (self.blocks + 1))
+
+    def text(self) -> str:
+        length, width, depth = self.pieces
         constants = {
             "TOKENS": self.tokens,
             "GROUPS": self.rows // 64,
@@ -84,43 +107,21 @@ class Variant:
             "STAGES": self.stages,
             "SHARED_BYTES": self.shared_bytes,
             "ALONG_K": self.step != WHOLE,
-            "SCALE_STEP": step,
-            "CHUNK": min(step, 64 if wide else STAGE_K),
-            "WIDTH": self.pieces[0],
-            "DEPTH": self.pieces[1],
+            "SCALE_STEP": STAGE_K // self.steps,
+            "CHUNK": length,
+            "WIDTH": width,
+            "DEPTH": depth,
             "DIRECT": self.direct,
-            "X_WIDE": wide,
-            "X_TYPE": _WIDE_TYPES.index(self.x_dtype) if wide else 0,
-            "W_E5M2": self.w_dtype == torch.float8_e5m2,
+            "X_WIDE": self.wide,
+            "X_TYPE": source.WIDE_TYPES.index(self.x_dtype) if self.wide else 0,
+            "X_SCALED": self.x_scaled,
             "X_PACKED": self.x_packed,
+            "W_E5M2": self.w_dtype == torch.float8_e5m2,
             "W_PACKED": self.w_packed,
+            "W_UNIFORM": self.w_uniform,
         }
-        headers, kernel = (
-            "".join(Path(__file__).with_name(name).read_text() for name in names)
-            for names in (("hopper.cuh", "numbers.cuh"), ("decode.cu",))
-        )
-        defines = "".join(f"#define {name} {int(value)}\n" for name, value in constants.items())
-        return defines + headers + "".join(map(self._mma, sorted({self.pieces[0], self.tokens}))) + kernel
-
-    def _mma(self, tokens: int) -> str:
-        """`sums = weights @ tokens`, or `+=` if `add`. Each register must be named in the instruction's text."""
-        count, x = tokens // 2, PTX_TYPES[self.x_dtype]
-        if self.wide:
-            shape, parameter, tail = f"k16.f32.{x}.{x}", "const u32 (&w)[4]", ", 0"
-            inputs = [f'"r"(w[{i}])' for i in range(4)]
-            weights = "{" + ", ".join(f"%{count + 2 + i}" for i in range(4)) + "}"
-        else:
-            shape, parameter, tail = f"k32.f32.{PTX_TYPES[self.w_dtype]}.{x}", "u64 w", ""
-            inputs, weights = ['"l"(w)'], f"%{count + 2}"
-        sums = ", ".join(f"%{i}" for i in range(count))
-        outputs = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
-        instruction = f"wgmma.mma_async.sync.aligned.m64n{tokens}{shape} {{{sums}}}, {weights}, %{count + 1}"
-        return f"""
-            inline __device__ void mma(float (&sums)[{count}], {parameter}, u64 tokens, int add) {{
-              asm volatile("{{ .reg .pred p; setp.ne.s32 p, %{count}, 0; {instruction}, p, 1, 1{tail}; }}"
-                  : {outputs} : "r"(add), "l"(tokens), {", ".join(inputs)});
-            }}
-        """
+        products = "".join(source.mma(tokens, self.x_dtype, self.w_dtype) for tokens in sorted({width, self.tokens}))
+        return source.assemble(constants, products, *_FILES)
 
 
 def _is_packed(operand: Operand, k: int) -> bool:
@@ -137,28 +138,27 @@ def _is_packed(operand: Operand, k: int) -> bool:
 def _kernel(variant: Variant, device_index: int) -> "_native.Kernel":
     from gemm_backends import _native
 
-    return _native.Kernel(_nvrtc.cubin(variant.source()), "decode", device_index, variant.threads, variant.shared_bytes)
+    return _native.Kernel(_nvrtc.cubin(variant.text()), "decode", device_index, variant.threads, variant.shared_bytes)
 
 
 def bind(problem: Problem, tiles: Tiles, device: torch.device) -> "_native.Launch":
-    """For operands whose addresses and row strides are multiples of 16 bytes. Raises RuntimeError if it cannot."""
+    """It takes the addresses of a and b, of their scales, of the bias and of the output.
+
+    The operands' addresses and row strides must be multiples of 16 bytes. Raises RuntimeError if it cannot be loaded.
+    """
     from gemm_backends import _native
 
     variant, out, bias = Variant.of(problem, tiles), problem.out, problem.bias
     constants, boxes = b"", []
     for operand, box_rows in ((problem.a, tiles.tokens), (problem.b, tiles.rows)):
-        walk, data = scale_walk(operand, 1), operand.data
-        steps_per_block = 2**31 - 1 if walk.block_k == WHOLE else walk.block_k // variant.step
-        is_e8m0 = operand.scale is not None and operand.scale.dtype.itemsize == 1
-        constants += struct.pack("3q2i", walk.row_stride, walk.k_stride, walk.block_rows, steps_per_block, is_e8m0)
+        data = operand.data
+        constants += source.scales_struct(operand, variant.step)
         boxes.append((data.shape[0], problem.k * data.dtype.itemsize, data.strides[0] * data.dtype.itemsize, box_rows))
     in_fours = out.strides[1] == 1 and out.strides[0] % 4 == 0 and out.alignment >= 4 * out.dtype.itemsize
+    types = (source.WIDE_TYPES.index(matrix.dtype) if matrix else 0 for matrix in (out, bias))
     constants += struct.pack(
         "3q8if",
         *(*out.strides, bias.strides[1] if bias else 0, problem.m, problem.n, problem.k, tiles.splits),
-        *(_WIDE_TYPES.index(out.dtype), _WIDE_TYPES.index(bias.dtype) if bias else 0, problem.accumulate, in_fours),
-        problem.gain,
+        *(*types, problem.accumulate, in_fours, problem.gain),
     )
-    return _native.Launch(
-        _kernel(variant, device.index), tiles.count(problem), tiles.splits, boxes[0], boxes[1], constants
-    )
+    return _native.Launch(_kernel(variant, device.index), tiles.count(problem), tiles.splits, boxes, constants)

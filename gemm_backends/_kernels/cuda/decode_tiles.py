@@ -55,15 +55,16 @@ def is_direct(problem: Problem) -> bool:
     """Whether the activations are wide, and the weight's scales constant along K or powers of two beside bf16."""
     a, b = problem.a, problem.b
     folds = a.data.dtype == torch.bfloat16 and b.scale is not None and b.scale.dtype == E8M0
-    return a.scale is None and (folds or scale_step(problem) == WHOLE)
+    return a.data.dtype.itemsize > 1 and (folds or scale_step(problem) == WHOLE)
 
 
 def ranked(problem: Problem, device: Device) -> list[tuple[float, Tiles]]:
     """The tiles that suit a problem which has a `scale_step`, with their predicted seconds, quickest first."""
     step = scale_step(problem)
     assert step is not None
-    kind = (problem.a.scale is None, step)
-    least = min(max(8, next_power_of_2(problem.m)), 128)
+    kind = (problem.a.data.dtype.itemsize > 1, step)
+    widened = problem.a.data.dtype.itemsize > 1 and problem.a.scale is not None
+    least = min(max(MIN_DIRECT_TOKENS if widened else 8, next_power_of_2(problem.m)), 128)
     shapes = [shape for shape in _SHAPES if shape[0] in _TOKENS[least]]
     if kind == (False, 32):  # one multiplying warpgroup cannot keep up with that many scales
         shapes = [shape for shape in shapes if shape != (128, 64, 1)]

@@ -13,6 +13,17 @@ struct alignas(64) TensorMap {
 
 inline __device__ u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// Keeps the compiler from working a value out again in a loop, where it would wait for special registers.
+inline __device__ int kept(int value) { return __shfl_sync(~0u, value, threadIdx.x); }
+// The same, and shows it that the whole warp has this value.
+inline __device__ int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+template <typename Layout>
+inline __device__ Layout& shared_memory() {
+  extern __shared__ __align__(1024) u8 memory[];
+  return *static_cast<Layout*>(__cvta_shared_to_generic(u32(uniform(shared_address(memory)))));
+}
+
 // A kernel may start before the one in front of it has ended, and must wait here before it touches global memory.
 inline __device__ void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 inline __device__ void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
@@ -64,9 +75,11 @@ inline __device__ u32 load_ahead(const u32* address) {
   return word;
 }
 
-// A wgmma operand: rows of 128 bytes, swizzled as `fetch` leaves them.
-inline __device__ u64 tile_descriptor(u32 address) {
-  return u64{1} << 62 | u64{1024 / 16} << 32 | 1 << 16 | (address & 0x3FFFF) / 16;
+// The low half of a wgmma operand's descriptor, `offset` bytes into a tile. The high half says that rows have 128
+// bytes and are swizzled as `fetch` leaves them.
+constexpr u32 kSwizzledRows = 1 << 30 | 1024 / 16;
+inline __device__ u32 tile_descriptor(const void* tile, int offset) {
+  return (shared_address(tile) & 0x3FFFF) / 16 + (1 << 16) + offset / 16;
 }
 inline __device__ void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 inline __device__ void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -80,6 +93,11 @@ inline __device__ void mma_wait(int pending) {
 // Keeps the compiler from moving a use of the value across this point.
 inline __device__ void pin(float& value) { asm volatile("" : "+f"(value)); }
 inline __device__ void pin(u32& value) { asm volatile("" : "+r"(value)); }
+template <int kCount>
+inline __device__ void pin(float (&values)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) pin(values[i]);
+}
 
 // Until every thread of the cluster has come this far.
 inline __device__ void cluster_meet() {

@@ -8,8 +8,21 @@ inline __device__ float from_float16(u16 bits) {
   return value;
 }
 
+constexpr u32 kE8m0One = 127;
+
 // Bytes 0 (a subnormal) and 255 (NaN) need a mantissa bit.
 inline __device__ float from_e8m0(u32 byte) { return __uint_as_float(byte << 23 | (byte - 1 >= 254) << 22); }
+
+// Whether the first `count` bytes are all from 32 to 223, so that their top three bits differ. Any FP8 value times such
+// a scale is exact in BF16.
+inline __device__ bool are_moderate(u32 bytes, int count) {
+  const u32 tops = 0x80808080 >> 8 * (4 - count);
+  return (((bytes ^ bytes << 1) | (bytes ^ bytes << 2)) & tops) == tops;
+}
+
+inline __device__ float from_moderate_e8m0(u32 bytes, int which) {
+  return __uint_as_float((which < 3 ? bytes << (23 - 8 * which) : bytes >> 1) & 0x7F800000);
+}
 
 inline __device__ float load_wide(const void* base, int type, i64 index) {
   if (type == kFloat32) return static_cast<const float*>(base)[index];
@@ -49,17 +62,19 @@ inline __device__ u32 widen_pair(u16 codes) {
   return __byte_perm(__float_as_uint(from_float16(halves)), __float_as_uint(from_float16(halves >> 16)), 0x7632);
 }
 
-// Any FP8 value times a power of two in this range is exact in BF16.
-inline __device__ bool folds_exactly(float scale) { return scale >= 0x1p-110f && scale <= 0x1p111f; }
-
-// Two BF16 values times such a scale.
+// Two BF16 values times a power of two.
 inline __device__ u32 fold(u32 pair, float scale) {
-  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(__byte_perm(__float_as_uint(scale), 0, 0x3232)));
+  asm("{ .reg .b16 low, high; .reg .b32 both; mov.b32 {low, high}, %1; mov.b32 both, {high, high};"
+      "  mul.rn.bf16x2 %0, %0, both; }"
+      : "+r"(pair)
+      : "r"(__float_as_uint(scale)));
   return pair;
 }
+
+inline __device__ bool is_normal(float value) { return fabsf(value) >= 0x1p-126f && fabsf(value) <= 0x1.fffffep127f; }
 
 // A huge scale and a tiny one must cancel before they meet a sum; two huge or two tiny ones meet it in turn.
 inline __device__ float scale_total(float sum, float first, float second) {
   const float both = first * second;
-  return fabsf(both) >= 0x1p-126f && fabsf(both) <= 0x1.fffffep127f ? sum * both : sum * first * second;
+  return is_normal(both) ? sum * both : sum * first * second;
 }

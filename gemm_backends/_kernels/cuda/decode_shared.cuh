@@ -1,0 +1,74 @@
+// What the parts of the decode kernel agree on: its arguments, its shared memory, and each block's share of the work.
+//
+// decode.py supplies the constants in capitals, and `mma` for their shape and types.
+
+constexpr int kRows = 64 * GROUPS, kConsumers = 128 * GROUPS, kThreads = kConsumers + 128;
+constexpr int kStageK = 128, kSteps = kStageK / SCALE_STEP;
+constexpr int kTokenBytes = X_WIDE ? 2 : 1;
+constexpr int kWeightTile = kRows * kStageK, kTokenBox = TOKENS * 128, kTiles = kWeightTile + kTokenBytes * kTokenBox;
+constexpr int kSums = TOKENS / 2;  // in each thread
+constexpr int kPitch = kRows + 4;  // of the finished tile, which this keeps free of bank conflicts
+
+struct Arguments {
+  TensorMap x, w;
+  const void *x_scale, *w_scale, *bias;
+  void* out;
+  Scales x_scales, w_scales;
+  i64 out_m_stride, out_n_stride, bias_stride;
+  int m, n, k, splits, out_type, bias_type, accumulate, out_in_fours;
+  float gain;
+};
+
+// Neighbours that one instruction loads or stores.
+template <int kCount>
+struct alignas(4 * kCount) Floats {
+  float at[kCount];
+};
+
+// A thread needs the scales of two tokens in every eight. They are stored so that it gets this many at a time.
+constexpr int kTokenRun = TOKENS == 8 ? 2 : 4;
+inline __device__ int token_place(int token) {
+  return kTokenRun == 2 ? token : token / 16 * 16 + token % 8 / 2 * 4 + token % 16 / 8 * 2 + token % 2;
+}
+
+// A stage's scales, if they change along K. If W_UNIFORM, the weight's are multiplied into the tokens'.
+struct alignas(16) StageScales {
+  Floats<kSteps> w[kRows];
+  float x[kSteps][X_SCALED ? TOKENS : 4];
+  int folds;  // whether the tokens' are all one, and the weight's fold into it exactly
+};
+
+struct Shared {
+  union {
+    u8 tiles[STAGES][kTiles];
+    float sums[TOKENS][kPitch];
+  };
+  StageScales scales[ALONG_K ? STAGES : 1];
+  Floats<4> last_w_scales[kRows / 4], bias[kRows / 4];
+  float last_x_scales[TOKENS];
+  Barrier full[STAGES], empty[STAGES];
+};
+static_assert(STAGES >= 2, "a stage may be given back only once the next has landed");
+static_assert(sizeof(Shared) <= SHARED_BYTES, "decode.py must allow for all of this");
+
+struct Work {
+  int row, token, rank, first_stage, stages;
+
+  __device__ explicit Work(const Arguments& a) {
+    const u32 tile = blockIdx.x / a.splits, token_tiles = (a.m - 1) / TOKENS + 1, all = (a.k - 1) / kStageK + 1;
+    row = tile / token_tiles * kRows, token = tile % token_tiles * TOKENS, rank = blockIdx.x % a.splits;
+    first_stage = all * rank / a.splits, stages = all * (rank + 1) / a.splits - first_stage;
+  }
+};
+
+// One of the block's stages, and where it is in the ring.
+struct Turn {
+  int index, slot;
+  u32 parity = 0;  // of the lap
+
+  __device__ explicit Turn(int first) : index(first), slot(first) {}
+  __device__ void advance(int by) {
+    index += by, slot += by;
+    if (slot >= STAGES) slot -= STAGES, parity ^= 1;
+  }
+};
