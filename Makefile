@@ -57,6 +57,7 @@ benchmarks: $(READY)
 	$(RUN) -m gemm_backends bench
 	$(RUN) -m gemm_backends bench --backend triton --suite prefill
 	$(RUN) benchmarks/decode.py
+	$(RUN) benchmarks/other_shapes.py
 	$(RUN) benchmarks/host_time.py
 	$(RUN) benchmarks/error_against_k.py
 	$(RUN) benchmarks/cast.py

@@ -170,21 +170,24 @@ libraries:
           block_128x128: {number: 5, block: [128, 128], dtype: float32, layout: padded_1x4, source: measured}
         # `measured` covers everything but `since`, which follows the manual and the headers.
         products:
-          tensorwise: &fp8
-            scale_modes: [scalar, scalar]
-            # Earlier versions add a bias wrongly when m or n is 1, and confuse MXFP8 with scalar scales in a cache.
-            since: 12.8.4
-            multiples: {m: 1, n: 8, k: 16}
-            type_pairs:
-              - [float8_e4m3fn, float8_e4m3fn]
-              - [float8_e4m3fn, float8_e5m2]
-              - [float8_e5m2, float8_e4m3fn]
-            # Each output type, with the bias types that its epilogue takes.
-            outputs: {bfloat16: [bfloat16], float16: [float16], float32: [bfloat16]}
-            # The output types that can be added to. For a 16-bit one the library rounds the product, then the sum.
-            accumulates: [float32]
-            fast_accumulation: true
-            source: measured
+          tensorwise:
+            # Given more, the library splits K where that is up to 16% slower.
+            small_workspace: {max_m: 512, bytes: 1048576}
+            <<: &fp8
+              scale_modes: [scalar, scalar]
+              # Earlier versions add a bias wrongly when m or n is 1, and cache MXFP8 and scalar scales as one.
+              since: 12.8.4
+              multiples: {m: 1, n: 8, k: 16}
+              type_pairs:
+                - [float8_e4m3fn, float8_e4m3fn]
+                - [float8_e4m3fn, float8_e5m2]
+                - [float8_e5m2, float8_e4m3fn]
+              # Each output type, with the bias types that its epilogue takes.
+              outputs: {bfloat16: [bfloat16], float16: [float16], float32: [bfloat16]}
+              # The output types that can be added to. For a 16-bit one the library rounds the product, then the sum.
+              accumulates: [float32]
+              fast_accumulation: true
+              source: measured
           rowwise:
             <<: *fp8
             scale_modes: [outer_vector, outer_vector]
@@ -368,13 +371,14 @@ speed:
   # time for each 1024 of K.
   routes:
     cublaslt: {latency_us: 5.0, compute: 0.58, bandwidth: 0.75, serial_us: 1.8}
-    cublaslt.tensorwise: {latency_us: 3.5, compute: 0.72, bandwidth: 0.88, serial_us: 0.55}
-    cublaslt.rowwise: {latency_us: 5.5, compute: 0.70, bandwidth: 0.84, serial_us: 2.15}
-    cublaslt.blockwise: {latency_us: 4.5, compute: 0.66, bandwidth: 0.80, serial_us: 1.8}
+    # The library's times scatter, and these lie on their quick side: our kernel must be clearly ahead to be chosen.
+    cublaslt.tensorwise: {latency_us: 3.6, compute: 0.66, bandwidth: 1.0, serial_us: 0.66}
+    cublaslt.rowwise: {latency_us: 3.6, compute: 0.64, bandwidth: 0.83, serial_us: 2.15}
+    cublaslt.blockwise: {latency_us: 4.5, compute: 0.62, bandwidth: 0.84, serial_us: 1.45}
     cublaslt.mxfp8: {latency_us: 3.0, compute: 0.66, bandwidth: 0.76, source: assumed}
     hipblaslt: {latency_us: 3.0, compute: 0.66, bandwidth: 0.76, source: assumed}
     hipblaslt.tensorwise: {latency_us: 2.5, compute: 0.72, bandwidth: 0.88, source: assumed}
-    widen: {latency_us: 7.0, compute: 0.78, bandwidth: 0.85}
-    triton: {latency_us: 7.0, compute: 0.45, bandwidth: 0.70}
-    triton.large: {latency_us: 7.0, compute: 0.50, bandwidth: 0.70}
-    triton.unaligned: {latency_us: 7.0, compute: 0.05, bandwidth: 0.10}
+    widen: {latency_us: 4.0, compute: 0.82, bandwidth: 0.85}
+    triton: {latency_us: 7.0, compute: 0.45, bandwidth: 0.70, serial_us: 2.5}
+    triton.large: {latency_us: 7.0, compute: 0.56, bandwidth: 0.70}
+    triton.unaligned: {latency_us: 7.0, compute: 0.05, bandwidth: 0.10, serial_us: 2.5}

@@ -58,10 +58,10 @@ class Device:
         memory = moved_bytes / rates.bandwidth_gb_s / 1e9 / speed.bandwidth
         return speed.latency_us / 1e6 + max(arithmetic, memory, speed.serial_us / 1e6 * k / 1024)
 
-    def portable_seconds(self, route: str, bf16_flops: float, fp8_flops: float, moved_bytes: float) -> float:
+    def portable_seconds(self, route: str, bf16_flops: float, fp8_flops: float, moved_bytes: float, k: int) -> float:
         """The same for our Triton products, which are tuned only where they have been measured."""
         share = 1 if self.limits.sources[self.facts.source].measured else self.limits.speed.untuned_share
-        return self.route_seconds("triton", route, bf16_flops / share, fp8_flops / share, moved_bytes)
+        return self.route_seconds("triton", route, bf16_flops / share, fp8_flops / share, moved_bytes, k)
 
     def pass_seconds(self, moved_bytes: float) -> float:
         """The predicted time of one elementwise kernel."""
@@ -146,9 +146,15 @@ def _describe_real(device: torch.device, limits: Limits, not_now: str | None = N
         has_triton=architecture != "cpu" and importlib.util.find_spec("triton") is not None,
         libraries={library: not_now or _version(library, device, limits) for library in listed},
         limits=limits,
-        lacks_nvrtc=_nvrtc.unavailable() if device.type == "cuda" and not torch.version.hip else "it needs CUDA",
+        lacks_nvrtc=_lacks_nvrtc(device, limits.architectures.get(architecture)),
         provisional=not_now,
     )
+
+
+def _lacks_nvrtc(device: torch.device, facts: Architecture | None) -> str | None:
+    """Loads NVRTC only for a device that has a use for it."""
+    usable = device.type == "cuda" and not torch.version.hip and facts and facts.hopper_kernels
+    return _nvrtc.unavailable() if usable else "it needs CUDA"
 
 
 def match_card(device_name: str, architecture: str, limits: Limits) -> str | None:

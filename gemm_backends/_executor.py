@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ from gemm_backends._plan import OperandSteps, Plan, Steps
 from gemm_backends._planner import EMPTY
 from gemm_backends._problem import Matrix, Operand, Problem
 from gemm_backends.backends import Backend, Kernel
+
+_Operands = Sequence[tuple[Tensor, Tensor | None]]
 
 
 def bind(plan: Plan, backend: Backend, description: Device, device: torch.device) -> Kernel:
@@ -30,6 +32,7 @@ def bind(plan: Plan, backend: Backend, description: Device, device: torch.device
     problem, adapted, steps = plan.problem, plan.adapted, plan.steps
     adapt_a = functools.partial(_adapt_operand, steps.a, adapted.a, description)
     adapt_b = functools.partial(_adapt_operand, steps.b, adapted.b, description)
+    redo_if = _redoing(problem, description)
 
     def run(
         a: Tensor, a_scale: Tensor | None, b: Tensor, b_scale: Tensor | None, bias: Tensor | None, out: Tensor
@@ -41,7 +44,7 @@ def bind(plan: Plan, backend: Backend, description: Device, device: torch.device
         flag = torch.zeros(1, dtype=torch.uint8, device=device) if steps.guard else None
         kernel(*adapt_a(a, a_scale, flag), *adapt_b(b, b_scale, flag), fused_bias, target)
         if flag is not None:
-            _redo_if(flag, problem, description, ((a, a_scale), (b, b_scale)), fused_bias, target)
+            redo_if(flag, ((a, a_scale), (b, b_scale)), fused_bias, target)
         if steps.scratch:
             _finish(target[: problem.m, : problem.n], late_bias, problem.accumulate, out)
 
@@ -72,31 +75,25 @@ def _corner(matrix: Tensor, shape: tuple[int, int]) -> Tensor:
     return matrix if rows <= shape[0] and columns <= shape[1] else matrix[: shape[0], : shape[1]]
 
 
-def _redo_if(
-    flag: Tensor,
-    problem: Problem,
-    description: Device,
-    operands: Sequence[tuple[Tensor, Tensor | None]],
-    bias: Tensor | None,
-    out: Tensor,
-) -> None:
-    """Overwrites `out` with the product of the operands as they were given, if `flag` is set on the device."""
-    from gemm_backends._kernels import gemm
+def _redoing(problem: Problem, description: Device) -> Callable[[Tensor, _Operands, Tensor | None, Tensor], None]:
+    """A function that overwrites `out` with the product of the operands as given, if `flag` is set on the device."""
 
-    tensors, described = [], []
-    for (data, scale), rows, operand in zip(operands, (problem.m, problem.n), (problem.a, problem.b), strict=True):
-        data, scale = _corner(data, (rows, problem.k)), None if scale is None else untiled(scale)
-        tensors.append((data, scale))
-        described.append(Operand(Matrix.of(data), None if scale is None else Matrix.of(scale), operand.block))
-    again = dataclasses.replace(
-        problem,
-        a=described[0],
-        b=described[1],
-        out=Matrix.of(out),
-        bias=None if bias is None else Matrix.of(bias[None]),
-        accumulate=False,
-    )
-    gemm.bind(again, tiles.gemm_tiles(again, description), description)(*tensors[0], *tensors[1], bias, out, flag)
+    @functools.cache
+    def bound(a: Operand, b: Operand, bias: Matrix | None, out: Matrix) -> Callable[..., None]:
+        from gemm_backends._kernels import gemm
+
+        again = dataclasses.replace(problem, a=a, b=b, out=out, bias=bias, accumulate=False)
+        return gemm.bind(again, tiles.gemm_tiles(again, description), description)
+
+    def redo_if(flag: Tensor, operands: _Operands, bias: Tensor | None, out: Tensor) -> None:
+        tensors, described = [], []
+        for (data, scale), rows, operand in zip(operands, (problem.m, problem.n), (problem.a, problem.b), strict=True):
+            data, scale = _corner(data, (rows, problem.k)), None if scale is None else untiled(scale)
+            tensors += [data, scale]
+            described.append(Operand(Matrix.of(data), None if scale is None else Matrix.of(scale), operand.block))
+        bound(*described, None if bias is None else Matrix.of(bias[None]), Matrix.of(out))(*tensors, bias, out, flag)
+
+    return redo_if
 
 
 def _finish(sums: Tensor, bias: Tensor | None, accumulate: bool, out: Tensor) -> None:

@@ -125,6 +125,14 @@ def test_a_repeated_call_follows_its_arguments(device):
         gb.linear(x.detach(), weight, bias[1:], activations="none")
 
 
+def test_a_repeated_call_still_checks_a_block(device):
+    x, weight = randn(4, 256, dtype=BF16, device=device), scaled((16, 256), "mxfp8", device)
+    for _ in range(2):
+        assert_product(gb.linear(x, weight, activations=(1, 32)), quantised_values(x, "mxfp8"), weight.T)
+    with pytest.raises((TypeError, ValueError), match="activations"):
+        gb.linear(x, weight, activations=(1.0, 32.0))
+
+
 def test_autocast_changes_nothing(device):
     x, weight = randn(4, 64, device=device), scaled((8, 64), "rowwise", device)
     with torch.autocast(device, dtype=BF16):

@@ -49,14 +49,20 @@ def test_decode_is_one_launch_of_our_kernel(recipe, size):
     assert (found.backend, found.padded_shape, found.describe_steps()) == ("hopper", size, [])
 
 
+def test_mxfp8_is_widened_sooner_the_more_rows_it_has():
+    titles = [plan(m, 4096, 4096, "mxfp8").title for m in (8, 128, 4096)]
+    assert titles == ["hopper (decode)", "hopper (widened)", "widen (bf16)"]
+    assert plan(8, 4096, 4096, "mxfp8", precision="exact").title == "hopper (widened)"
+
+
 def test_a_large_ragged_product_is_padded_and_a_prepared_weight_only_once():
-    steps = plan(512, 4096, 1368, "blockwise").describe_steps()
+    steps = plan(2048, 4096, 1368, "blockwise").describe_steps()
     assert steps == [
-        "a: pad with zeros to 512 x 1376",
+        "a: pad with zeros to 2048 x 1376",
         "b: pad with zeros to 4096 x 1376",
         "b: copy the scales to a row-major 32 x 12 grid",
     ]
-    assert plan(512, 4096, 1368, "blockwise", prepared=True).describe_steps() == steps[:1]
+    assert plan(2048, 4096, 1368, "blockwise", prepared=True).describe_steps() == steps[:1]
 
 
 @pytest.mark.parametrize(
@@ -208,6 +214,17 @@ def test_each_silent_fault_is_kept_out_by_its_entry_in_the_limits(stand_in, over
     overlay(f"libraries: {{cublaslt: {{{without_the_rule}}}}}")
     with pytest.raises(AssertionError, match="row error"):
         assert_product(gb.matmul(a, w.T, out_dtype=F32, backend="cublaslt"), a, w.T)
+
+
+@pytest.mark.parametrize("m, queries", [(8, 1), (9, 3)])
+def test_few_rows_get_the_small_workspace(stand_in, overlay, m, queries):
+    """With room, the stand-in proposes only a split that is faulty at this K, and so is asked twice more."""
+    product = "{tensorwise: {small_workspace: {max_m: 8, bytes: 0}}}"
+    overlay(f"libraries: {{cublaslt: {{targets: {{sm_90: {{products: {product}}}}}}}}}")
+    a, w = pair(m, 8, 17 * 128 + 16, "tensorwise")
+    before = stand_in["heuristics"]
+    assert_product(gb.matmul(a, w.T, backend="cublaslt"), a, w.T)
+    assert stand_in["heuristics"] - before == queries
 
 
 def test_caches_are_bounded(stand_in, monkeypatch):

@@ -8,10 +8,13 @@ from torch import Tensor
 
 from gemm_backends._tensor import ScaledTensor
 
+# cuBLASLt reads 128x128 scales in fours along K. Torch does not pad them, so it misreads any other count.
+SCALES_READ_TOGETHER = 4
+
 
 def torch_product(recipe: str, a: ScaledTensor, weight: ScaledTensor, fast: bool) -> Callable[[], Tensor] | None:
-    """A `torch._scaled_mm` call, which may yet refuse the shape. None where scales would need a vendor's tiling."""
-    if recipe == "mxfp8":
+    """A `torch._scaled_mm` call, which may yet refuse the shape. None where it cannot be given the scales."""
+    if recipe == "mxfp8" or (recipe == "blockwise" and weight.scale.shape[1] % SCALES_READ_TOGETHER):
         return None
     if recipe == "blockwise":
         a_scale, b_scale = a.scale.T.contiguous().T, weight.scale.contiguous().T

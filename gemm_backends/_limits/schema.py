@@ -102,6 +102,14 @@ class Multiples:
 
 
 @dataclass(frozen=True)
+class SmallWorkspace:
+    """Less than the target's, for products with few rows."""
+
+    max_m: Count
+    bytes: Annotated[int, Range(0)]
+
+
+@dataclass(frozen=True)
 class Product:
     """One family of the library's kernels."""
 
@@ -115,6 +123,7 @@ class Product:
     source: SourceName
     enabled: bool = True
     ignores_strides: bool = False  # of the operands and the output, which must therefore be dense
+    small_workspace: SmallWorkspace | None = None
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,9 @@ def linear(
     `input_scale` replaces the measured scale of `x`. The other arguments are those of `matmul`.
     """
     key = None
-    if input_scale is None and out is None and not (is_compiling() or active_modes()) and forward_ad._current_level < 0:
+    # A pair is left out of the shortcut, where (1.0, 32.0) would pass for (1, 32).
+    plain = input_scale is None and out is None and type(activations) is str
+    if plain and not (is_compiling() or active_modes()) and forward_ad._current_level < 0:
         try:
             key = _repeat_key(x, weight, bias, activations, out_dtype, precision, backend)
             if (repeat := _repeats.entries.get(key)) is not None:

@@ -45,7 +45,10 @@ class HopperBackend:
         routes = []
         for name in names:
             seconds, tiles = _ranked(name, problem, device)[0]
-            counts = (tiles.count(problem), widen_tokens.block_count(problem) if name == _WIDENED else 0)
+            counts = [tiles.count(problem)]
+            if name == _WIDENED:
+                seconds += widen_tokens.seconds(problem, device)
+                counts.append(widen_tokens.block_count(problem))
             if max(problem.m, problem.n, problem.k, *counts) <= _MAX_EXTENT:
                 routes.append(_route(name, seconds))
         return routes or f"it takes sizes, and counts of tiles, up to {_MAX_EXTENT}"

@@ -145,6 +145,8 @@ class Library:
         from gemm_backends import _native
 
         spec, faults, room = self._spec(name, problem), self.faults(name), self.target.workspace_bytes
+        if (small := self.target.products[name].small_workspace) and problem.m <= small.max_m:
+            room = min(room, small.bytes)
         # If every proposal is faulty, ask for more, and then with no workspace, which rules out splitting K.
         for spec.max_workspace_bytes, spec.algorithms_wanted in ((room, 8), (room, 64), (0, 64)):
             try:

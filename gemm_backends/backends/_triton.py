@@ -26,7 +26,7 @@ class TritonBackend:
 
     def routes(self, problem: Problem, device: Device) -> Sequence[Route] | str:
         def route(name: str, tile: tiles.GemmTiles, **terms: Any) -> Route:
-            seconds = device.portable_seconds(name, *_work(problem, tile, device))
+            seconds = device.portable_seconds(name, *_work(problem, tile, device), problem.k)
             return Route(name, seconds, outputs=ANY_OUTPUT_AND_BIAS, accumulates=WIDE_DTYPES, **terms)
 
         tile = tiles.gemm_tiles(problem, device)

@@ -26,29 +26,29 @@ struct Finisher {
   const Work& work;
   const Shared& shared;
   const int row = threadIdx.x % kAcross * 4, count = a.n - work.row - row;
-  const int tokens = min(TOKENS, a.m - work.token), step = kThreads / kAcross * a.splits;
+  const int tokens = work.tokens, step = kThreads / kAcross * a.splits;
   const Floats<4> w = shared.last_w_scales[row / 4], bias = shared.bias[row / 4];
 
   // This block's sums, then those of the others in the cluster. The batch's loads are under way together.
   template <int kBatch>
   __device__ void gather(int first, float4 (&totals)[kBatch]) const {
-    const float* own[kBatch];
+    const float* own[kBatch * TEAMS];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      own[i] = &shared.sums[min(first + i * step, TOKENS - 1)][row];
-      totals[i] = *reinterpret_cast<const float4*>(own[i]);
+    for (int i = 0; i < kBatch * TEAMS; ++i) {
+      own[i] = &shared.sums[i % TEAMS][min(first + i / TEAMS * step, TOKENS - 1)][row];
+      const float4 part = *reinterpret_cast<const float4*>(own[i]);
+      totals[i / TEAMS] = i % TEAMS ? totals[i / TEAMS] + part : part;
     }
 #pragma unroll(kBatch == 1 ? 2 : 1)
-    for (int rank = work.rank + 1; rank < work.rank + a.splits; ++rank) {
-      float4 parts[kBatch] = {};
+    for (int other = work.rank + 1; other < work.rank + a.splits; ++other) {
+      const int rank = other < a.splits ? other : other - a.splits;
+      float4 parts[kBatch * TEAMS] = {};
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (first + i * step < tokens) parts[i] = load_from_block(own[i], rank < a.splits ? rank : rank - a.splits);
+      for (int i = 0; i < kBatch * TEAMS; ++i) {
+        if (first + i / TEAMS * step < tokens) parts[i] = load_from_block(own[i], rank);
       }
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        totals[i].x += parts[i].x, totals[i].y += parts[i].y, totals[i].z += parts[i].z, totals[i].w += parts[i].w;
-      }
+      for (int i = 0; i < kBatch * TEAMS; ++i) totals[i / TEAMS] = totals[i / TEAMS] + parts[i];
     }
   }
 
@@ -118,7 +118,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS) decode(const __gr
 
   if (threadIdx.x < STAGES) {
     shared.full[threadIdx.x].init(ALONG_K ? 1 + 32 : 1);
-    shared.empty[threadIdx.x].init(kConsumers);
+    shared.empty[threadIdx.x].init(kTeamThreads);
     Barrier::publish();
   }
   if (threadIdx.x == kConsumers) {
@@ -146,7 +146,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS) decode(const __gr
   __syncthreads();  // the sums take the place of the tiles
   if (fetcher < 0) {
 #pragma unroll
-    for (int i = 0; i < kSums; ++i) shared.sums[i / 4 * 8 + place.token + i % 2][place.row + i % 4 / 2 * 8] = sums[i];
+    for (int i = 0; i < kSums; ++i) shared.sums[place.team][i / 4 * 8 + place.token + i % 2][place.row + i % 4 / 2 * 8] = sums[i];
   }
   __syncthreads();
   if (a.splits > 1) cluster_sync();

@@ -29,6 +29,7 @@ class Variant:
     tokens: int
     rows: int
     blocks: int
+    teams: int
     x_dtype: torch.dtype
     w_dtype: torch.dtype
     step: int
@@ -44,7 +45,7 @@ class Variant:
         assert step is not None  # or no route was offered
         wide, x_scaled = a.data.dtype.itemsize > 1, a.scale is not None
         return Variant(
-            *(*tiles[:3], a.data.dtype, b.data.dtype, step, x_scaled),
+            *(*tiles[:3], tiles.teams(problem), a.data.dtype, b.data.dtype, step, x_scaled),
             x_packed=x_scaled if wide else _is_packed(a, problem.k),
             w_packed=_is_packed(b, problem.k),
             w_uniform=not wide and step != WHOLE and scale_walk(b, tiles.rows).shared,
@@ -67,11 +68,8 @@ class Variant:
         if self.direct:  # pieces are then for rare scales only
             return 32, 32, 1
         if self.tokens <= 32:
-            return (
-                min(length, 64) if self.wide else length,
-                self.tokens,
-                4 if self.tokens <= 16 and self.rows == 64 else 2,
-            )
+            roomy = self.tokens == 16 and self.threads * self.blocks <= 512
+            return min(length, 64) if self.wide else length, self.tokens, 4 if roomy else 2
         if self.wide:
             return length, 64, 2 if (self.tokens, self.rows) == (128, 64) else 1
         if (self.tokens, self.rows) == (128, 128) and self.steps == 1:
@@ -80,7 +78,7 @@ class Variant:
 
     @property
     def threads(self) -> int:
-        return 2 * self.rows + 128
+        return 2 * self.rows * self.teams + 128
 
     def _shared_bytes(self, stages: int) -> int:
         """The size of the kernel's `Shared`."""
@@ -91,7 +89,7 @@ class Variant:
     @property
     def stages(self) -> int:
         room = _SHARED_BYTES // self.blocks - _RESERVED_BYTES
-        return next(stages for stages in range(_MAX_STAGES, 0, -1) if self._shared_bytes(stages) <= room)
+        return next(stages for stages in range(_MAX_STAGES, 0, -self.teams) if self._shared_bytes(stages) <= room)
 
     @property
     def shared_bytes(self) -> int:
@@ -103,6 +101,7 @@ class Variant:
         constants = {
             "TOKENS": self.tokens,
             "GROUPS": self.rows // 64,
+            "TEAMS": self.teams,
             "BLOCKS": self.blocks,
             "STAGES": self.stages,
             "SHARED_BYTES": self.shared_bytes,
@@ -150,15 +149,16 @@ def bind(problem: Problem, tiles: Tiles, device: torch.device) -> "_native.Launc
 
     variant, out, bias = Variant.of(problem, tiles), problem.out, problem.bias
     constants, boxes = b"", []
-    for operand, box_rows in ((problem.a, tiles.tokens), (problem.b, tiles.rows)):
+    tile_tokens = tiles.used_tokens(problem)
+    for operand, box_rows in ((problem.a, tile_tokens), (problem.b, tiles.rows)):
         data = operand.data
         constants += source.scales_struct(operand, variant.step)
         boxes.append((data.shape[0], problem.k * data.dtype.itemsize, data.strides[0] * data.dtype.itemsize, box_rows))
     in_fours = out.strides[1] == 1 and out.strides[0] % 4 == 0 and out.alignment >= 4 * out.dtype.itemsize
     types = (source.WIDE_TYPES.index(matrix.dtype) if matrix else 0 for matrix in (out, bias))
     constants += struct.pack(
-        "3q8if",
-        *(*out.strides, bias.strides[1] if bias else 0, problem.m, problem.n, problem.k, tiles.splits),
+        "3q9if",
+        *(*out.strides, bias.strides[1] if bias else 0, problem.m, problem.n, problem.k, tile_tokens, tiles.splits),
         *(*types, problem.accumulate, in_fours, problem.gain),
     )
     return _native.Launch(_kernel(variant, device.index), tiles.count(problem), tiles.splits, boxes, constants)

@@ -95,7 +95,7 @@ inline __device__ void fetch_tiles(const Arguments& a, const Work& work, Shared&
   const int stage = work.first_stage + turn;
   const u32 tiles = shared_address(shared.tiles[slot]);
   Barrier& full = shared.full[slot];
-  full.arrive_expecting(kTiles);
+  full.arrive_expecting(kWeightTile + kTokenBytes * 128 * a.tile_tokens);
   fetch(tiles, a.w, work.row, stage * kStageK, full);
 #pragma unroll
   for (int box = 0; box < kTokenBytes; ++box) {

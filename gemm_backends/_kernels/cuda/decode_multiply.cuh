@@ -3,8 +3,8 @@
 
 // A thread's sums are for rows `row` and `row + 8`, and for two tokens in every eight, from `token` on.
 struct Place {
-  const int row = kept(threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4), token = kept(threadIdx.x % 4 * 2);
-  const int group = uniform(threadIdx.x / 128);
+  const int row = kept(threadIdx.x % kTeamThreads / 32 * 16 + threadIdx.x % 32 / 4), token = kept(threadIdx.x % 4 * 2);
+  const int group = uniform(threadIdx.x / 128 % GROUPS), team = TEAMS == 1 ? 0 : uniform(threadIdx.x / kTeamThreads);
   u32 codes[8];  // where its first pair of each 16 of K lies in the weight's swizzled tile
 
   __device__ Place() {
@@ -79,18 +79,18 @@ struct Pieces {
 
   __device__ void finish(int piece, float (&sums)[kSums]) {
     const int step = piece / kAcross * CHUNK / SCALE_STEP, first = piece % kAcross * WIDTH / 2;
-    Floats<kTokenRun> x[WIDTH / 4 / kTokenRun];
+    Floats<4> x[WIDTH / 16];
     if (ALONG_K && X_SCALED) {
-      const auto* runs = reinterpret_cast<const Floats<kTokenRun>*>(stage.scales.x[step] + 2 * first);
+      const auto* runs = reinterpret_cast<const Floats<4>*>(stage.scales.x[step] + 2 * first);
 #pragma unroll
-      for (int i = 0; i < WIDTH / 4 / kTokenRun; ++i) x[i] = runs[4 * i + stage.place.token / 2];
+      for (int i = 0; i < WIDTH / 16; ++i) x[i] = runs[4 * i + stage.place.token / 2];
     }
     mma_wait(min(DEPTH, kCount - piece) - 1);
 #pragma unroll
     for (int i = 0; i < WIDTH / 2; ++i) {
       const int token = i / 4 * 2 + i % 2;
       const float w_scale = ALONG_K && !W_UNIFORM ? stage.w_scales[i % 4 / 2].at[step] : 1;
-      const float x_scale = ALONG_K && X_SCALED ? x[token / kTokenRun].at[token % kTokenRun] : 1;
+      const float x_scale = ALONG_K && X_SCALED ? x[token / 4].at[token % 4] : 1;
       pin(partial[piece % DEPTH][i]);
       sums[first + i] += partial[piece % DEPTH][i] * (w_scale * x_scale);
       pin(sums[first + i]);
@@ -136,7 +136,7 @@ inline __device__ void add_directly(const Work& work, Shared& shared, const Plac
       if (first == 0 && held >= 0) shared.empty[held].arrive();
     }
     held = turn.slot;
-    turn.advance(1);
+    turn.advance(TEAMS);
   } while (turn.index < work.stages && lands_folded(shared, turn));
   mma_wait(0);
   pin(sums);
@@ -146,10 +146,10 @@ inline __device__ void add_directly(const Work& work, Shared& shared, const Plac
 
 inline __device__ void multiply_stages(const Work& work, Shared& shared, const Place& place, float (&sums)[kSums]) {
 #pragma unroll 1
-  for (Turn turn(0); turn.index < work.stages; turn.advance(1)) {
+  for (Turn turn(place.team); turn.index < work.stages; turn.advance(TEAMS)) {
 #if DIRECT
     if (lands_folded(shared, turn)) add_directly(work, shared, place, turn, sums);
-    if (!ALONG_K || turn.index == work.stages) return;
+    if (!ALONG_K || turn.index >= work.stages) return;
 #else
     shared.full[turn.slot].wait(turn.parity);
 #endif

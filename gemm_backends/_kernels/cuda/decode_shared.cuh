@@ -2,7 +2,9 @@
 //
 // decode.py supplies the constants in capitals, and `mma` for their shape and types.
 
-constexpr int kRows = 64 * GROUPS, kConsumers = 128 * GROUPS, kThreads = kConsumers + 128;
+// A team is a warpgroup for every 64 rows. Teams take the stages in turn, and each has sums of its own.
+constexpr int kRows = 64 * GROUPS, kTeamThreads = 128 * GROUPS;
+constexpr int kConsumers = TEAMS * kTeamThreads, kThreads = kConsumers + 128;
 constexpr int kStageK = 128, kSteps = kStageK / SCALE_STEP;
 constexpr int kTokenBytes = X_WIDE ? 2 : 1;
 constexpr int kWeightTile = kRows * kStageK, kTokenBox = TOKENS * 128, kTiles = kWeightTile + kTokenBytes * kTokenBox;
@@ -15,7 +17,7 @@ struct Arguments {
   void* out;
   Scales x_scales, w_scales;
   i64 out_m_stride, out_n_stride, bias_stride;
-  int m, n, k, splits, out_type, bias_type, accumulate, out_in_fours;
+  int m, n, k, tile_tokens, splits, out_type, bias_type, accumulate, out_in_fours;
   float gain;
 };
 
@@ -25,11 +27,8 @@ struct alignas(4 * kCount) Floats {
   float at[kCount];
 };
 
-// A thread needs the scales of two tokens in every eight. They are stored so that it gets this many at a time.
-constexpr int kTokenRun = TOKENS == 8 ? 2 : 4;
-inline __device__ int token_place(int token) {
-  return kTokenRun == 2 ? token : token / 16 * 16 + token % 8 / 2 * 4 + token % 16 / 8 * 2 + token % 2;
-}
+// A thread needs the scales of two tokens in every eight. They are stored so that it gets four at a time.
+inline __device__ int token_place(int token) { return token / 16 * 16 + token % 8 / 2 * 4 + token % 16 / 8 * 2 + token % 2; }
 
 // A stage's scales, if they change along K. If W_UNIFORM, the weight's are multiplied into the tokens'.
 struct alignas(16) StageScales {
@@ -41,22 +40,26 @@ struct alignas(16) StageScales {
 struct Shared {
   union {
     u8 tiles[STAGES][kTiles];
-    float sums[TOKENS][kPitch];
+    float sums[TEAMS][TOKENS][kPitch];
   };
   StageScales scales[ALONG_K ? STAGES : 1];
   Floats<4> last_w_scales[kRows / 4], bias[kRows / 4];
   float last_x_scales[TOKENS];
   Barrier full[STAGES], empty[STAGES];
 };
-static_assert(STAGES >= 2, "a stage may be given back only once the next has landed");
+static_assert(STAGES >= 2 * TEAMS, "a stage may be given back only once the team's next has landed");
+static_assert(STAGES % TEAMS == 0, "a barrier's parity tells laps apart only for a team that sees every one");
 static_assert(sizeof(Shared) <= SHARED_BYTES, "decode.py must allow for all of this");
 
+// A tile has only `tile_tokens`, since rows outside a tensor are slow to fetch. The rest of its shared memory holds
+// anything at all, which reaches only sums that are never written.
 struct Work {
-  int row, token, rank, first_stage, stages;
+  int row, token, tokens, rank, first_stage, stages;
 
   __device__ explicit Work(const Arguments& a) {
-    const u32 tile = blockIdx.x / a.splits, token_tiles = (a.m - 1) / TOKENS + 1, all = (a.k - 1) / kStageK + 1;
-    row = tile / token_tiles * kRows, token = tile % token_tiles * TOKENS, rank = blockIdx.x % a.splits;
+    const u32 tile = blockIdx.x / a.splits, token_tiles = (a.m - 1) / a.tile_tokens + 1, all = (a.k - 1) / kStageK + 1;
+    row = tile / token_tiles * kRows, token = tile % token_tiles * a.tile_tokens;
+    tokens = min(a.tile_tokens, a.m - token), rank = blockIdx.x % a.splits;
     first_stage = all * rank / a.splits, stages = all * (rank + 1) / a.splits - first_stage;
   }
 };

@@ -14,24 +14,37 @@ from gemm_backends._problem import Problem
 STAGE_K = 128
 MIN_DIRECT_TOKENS = 32  # with fewer, scaling the sums costs no more than scaling the weight
 # Tokens, rows of the weight, and the blocks that fit on a multiprocessor. Each is one compilation.
-_SHAPES = ((8, 64, 2), (16, 64, 2), (16, 128, 2), (32, 64, 2), (64, 64, 2), (128, 64, 1), (128, 128, 1))
-_TOKENS = {8: (8, 16), 16: (16,), 32: (32,), 64: (32, 64), 128: (64, 128)}  # worth trying, by M rounded up
-_SPLITS = (1, 2, 3, 4, 6, 8)  # 8 is the largest cluster that every card takes
+_SHAPES = ((16, 64, 2), (16, 64, 3), (16, 128, 2), (32, 64, 2), (64, 64, 2), (128, 64, 1), (128, 128, 1))
+_TOKENS = {16: (16,), 32: (16, 32), 64: (32, 64), 128: (64, 128)}  # worth trying, by M rounded up
+# Splits of K, with the share of the multiprocessors that such clusters get to use. Every card takes clusters of 8.
+_SPLITS = {1: 1.0, 2: 1.0, 3: 0.9, 4: 0.9, 6: 0.8, 8: 0.9}
 
-# Microseconds, fitted to timings on an H200 and an H100. Predictions are typically within 10%.
-_BANDWIDTH_SHARE = 0.887
-_LAUNCH, _WAVE, _FULL_TILE, _CLUSTER = 0.23, 2.81, 2.06, 0.5
-_CLUSTER_REACH = 0.85  # the share of the multiprocessors that clusters of more than two blocks get to use
-# For one stage of 64 rows, by (x is wide, scale step): a fixed part, the part of 128 tokens, and the added latency
-# when a block has its multiprocessor to itself.
-_STAGE = {
-    (False, WHOLE): (0.074, 0.155, 0.032),
-    (False, 128): (0.064, 0.270, 0.043),
-    (False, 32): (0.062, 0.728, 0.060),
-    (True, WHOLE): (0.174, 0.190, 0.057),
-    (True, 128): (0.174, 0.337, 0.057),
-    (True, 32): (0.205, 0.305, 0.081),
+
+class _Stage(NamedTuple):
+    """What a stage costs its multiprocessor, in microseconds."""
+
+    rows: float  # for each 64
+    tokens: float  # for 128
+    products: float  # of 64 rows and 128 tokens
+    alone: float  # added when no other block or team hides its latency
+
+
+# Microseconds, fitted to 236 shapes on an H100 SXM. The tile that they pick is on average 2% slower than the best.
+_STAGES = {  # by (x is wide, scale step)
+    (False, WHOLE): _Stage(0.086, 0.114, 0.002, 0.010),
+    (False, 128): _Stage(0.093, 0.134, 0.031, 0.008),
+    (False, 32): _Stage(0.097, 0.299, 0.384, 0.029),
+    (True, WHOLE): _Stage(0.180, 0.022, 0.112, 0.033),
+    (True, 128): _Stage(0.171, 0.004, 0.233, 0.025),
+    (True, 32): _Stage(0.259, 0.001, 0.079, 0.058),
 }
+_LAUNCH, _SPLIT = 1.93, 0.1
+_NEXT_WAVE = {1: 2.15, 2: 1.42, 3: 1.42}  # by the blocks on a multiprocessor
+_FINISH, _FINISH_SPLIT = 1.44, 2.98  # a tile of 128 x 128
+_FETCH = 0.099  # 128 x 128 bytes, into one multiprocessor
+_BANDWIDTH_SHARE = 0.92
+_OVERLAP = 3  # the norm that joins the times of memory and arithmetic: 1 would add them, and infinity take the larger
+_MANY_ROWS = 1.15  # on the whole time if M > 128, when the weight is read several times
 
 
 class Tiles(NamedTuple):
@@ -42,6 +55,14 @@ class Tiles(NamedTuple):
 
     def count(self, problem: Problem) -> int:
         return ceil_div(problem.m, self.tokens) * ceil_div(problem.n, self.rows) * self.splits
+
+    def used_tokens(self, problem: Problem) -> int:
+        """Of each tile, when M is shared out evenly."""
+        return ceil_div(problem.m, ceil_div(problem.m, self.tokens))
+
+    def teams(self, problem: Problem) -> int:
+        """Beside few wide tokens, converting the weight is most of the work, and two sets of warps share it."""
+        return 2 if problem.a.data.dtype.itemsize > 1 and self[:3] == (16, 64, 2) else 1
 
 
 def scale_step(problem: Problem) -> int | None:
@@ -62,25 +83,29 @@ def ranked(problem: Problem, device: Device) -> list[tuple[float, Tiles]]:
     """The tiles that suit a problem which has a `scale_step`, with their predicted seconds, quickest first."""
     step = scale_step(problem)
     assert step is not None
-    kind = (problem.a.data.dtype.itemsize > 1, step)
-    widened = problem.a.data.dtype.itemsize > 1 and problem.a.scale is not None
-    least = min(max(MIN_DIRECT_TOKENS if widened else 8, next_power_of_2(problem.m)), 128)
-    shapes = [shape for shape in _SHAPES if shape[0] in _TOKENS[least]]
-    if kind == (False, 32):  # one multiplying warpgroup cannot keep up with that many scales
-        shapes = [shape for shape in shapes if shape != (128, 64, 1)]
+    wide = problem.a.data.dtype.itemsize > 1
+    fewest = MIN_DIRECT_TOKENS if wide and problem.a.scale is not None else 16
+    suitable = _TOKENS[min(max(16, next_power_of_2(problem.m)), 128)]
+    shapes = [shape for shape in _SHAPES if shape[0] in {max(fewest, tokens) for tokens in suitable}]
     options = (
         Tiles(*shape, splits) for shape in shapes for splits in _SPLITS if splits <= ceil_div(problem.k, STAGE_K)
     )
-    return sorted((_microseconds(problem, tiles, _STAGE[kind], device) / 1e6, tiles) for tiles in options)
-
-
-def _microseconds(problem: Problem, tiles: Tiles, stage: tuple[float, float, float], device: Device) -> float:
-    reach = device.multiprocessors * (1 if tiles.splits <= 2 else _CLUSTER_REACH)
-    each = math.ceil(tiles.count(problem) / reach)
-    waves = ceil_div(each, tiles.blocks)
-    work = tiles.rows / 64 * (stage[0] + stage[1] * tiles.tokens / 128)
-    busy = ceil_div(ceil_div(problem.k, STAGE_K), tiles.splits) * max(each * work, waves * (work + stage[2]))
-    moved_bytes = (problem.n + problem.m * problem.a.data.dtype.itemsize) * problem.k
+    moved_bytes = (problem.a.data.bytes + problem.b.data.bytes) * (1 + (step == 32) / 32) + problem.out.bytes
     memory = moved_bytes / device.rates.bandwidth_gb_s / 1e3 / _BANDWIDTH_SHARE
-    finishing = _FULL_TILE * tiles.tokens * tiles.rows / 128**2 + _CLUSTER * (tiles.splits > 1)
-    return _LAUNCH + waves * _WAVE + each * finishing + math.pow(memory**4 + busy**4, 1 / 4)
+    return sorted(
+        (_microseconds(problem, tiles, _STAGES[wide, step], memory, device) / 1e6, tiles) for tiles in options
+    )
+
+
+def _microseconds(problem: Problem, tiles: Tiles, stage: _Stage, memory: float, device: Device) -> float:
+    mean = tiles.count(problem) / device.multiprocessors  # blocks on a multiprocessor
+    most = math.ceil(mean / _SPLITS[tiles.splits])
+    waves, tokens = ceil_div(most, tiles.blocks), tiles.used_tokens(problem)
+    multiply = tiles.rows / 64 * (stage.rows + stage.products * tiles.tokens / 128) + stage.tokens * tiles.tokens / 128
+    work = math.hypot(multiply, _FETCH * (tiles.rows + tokens * problem.a.data.dtype.itemsize) / 128)
+    latency = work + stage.alone * (tiles.teams(problem) == 1)
+    busy = ceil_div(ceil_div(problem.k, STAGE_K), tiles.splits) * max((mean + 2 * most) / 3 * work, waves * latency)
+    finish = (_FINISH if tiles.splits == 1 else _FINISH_SPLIT) * tokens * tiles.rows / 128**2
+    finish += _SPLIT * (tiles.splits - 1)
+    fixed = _LAUNCH + (waves - 1) * _NEXT_WAVE[tiles.blocks] + most * finish
+    return (fixed + math.pow(memory**_OVERLAP + busy**_OVERLAP, 1 / _OVERLAP)) * (_MANY_ROWS if problem.m > 128 else 1)

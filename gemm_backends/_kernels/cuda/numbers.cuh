@@ -71,6 +71,8 @@ inline __device__ u32 fold(u32 pair, float scale) {
   return pair;
 }
 
+inline __device__ float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+
 inline __device__ bool is_normal(float value) { return fabsf(value) >= 0x1p-126f && fabsf(value) <= 0x1.fffffep127f; }
 
 // A huge scale and a tiny one must cancel before they meet a sum; two huge or two tiny ones meet it in turn.

@@ -9,6 +9,7 @@ import torch
 
 from gemm_backends import _nvrtc
 from gemm_backends._blocks import ceil_div, round_up
+from gemm_backends._device import Device
 from gemm_backends._encodings import E8M0
 from gemm_backends._kernels.cuda import source
 from gemm_backends._kernels.cuda.decode_tiles import STAGE_K, scale_step
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 _STEP = 32
 _THREADS, _TOKENS = 128, 16  # of a block
+_LATENCY_US, _BANDWIDTH_SHARE = 0.8, 0.61  # fitted on an H100 SXM, with the decode kernel overlapping it
 
 
 def applies(problem: Problem) -> bool:
@@ -37,6 +39,11 @@ def result_bytes(problem: Problem) -> tuple[int, int]:
     """Of the values, and of what is left of the scales."""
     count = problem.m * round_up(problem.k, STAGE_K)
     return count * torch.bfloat16.itemsize, count // _STEP
+
+
+def seconds(problem: Problem, device: Device) -> float:
+    moved_bytes = problem.a.data.bytes + result_bytes(problem)[0]
+    return _LATENCY_US / 1e6 + moved_bytes / device.rates.bandwidth_gb_s / 1e9 / _BANDWIDTH_SHARE
 
 
 def block_count(problem: Problem) -> int:
