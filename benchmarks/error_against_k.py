@@ -1,9 +1,11 @@
-"""The worst row's error of each precision against K, with float32 output, at M = N = 512.
+"""The worst row's error of each precision against K, with float32 output, at N = 512 and M = 512 or 16.
 
 python benchmarks/error_against_k.py
 """
 
 import itertools
+import os
+import tempfile
 
 import torch
 
@@ -17,36 +19,43 @@ from gemm_backends._device import resolve
 LENGTHS = (512, 2048, 16384, 65536)
 ROWS = 512
 DATA = ("normal", "all positive", "outliers")
+# At long K the planner may move rowwise scales onto this kernel, whose error is less, and so hide the rowwise one's.
+OVERLAY = "libraries: {cublaslt: {targets: {sm_90: {products: {1x128_1x128: {enabled: false}}}}}}"
 
 
-def draw(kind: str, k: int, device: torch.device) -> torch.Tensor:
-    x = torch.randn(ROWS, k, device=device)
+def draw(kind: str, rows: int, k: int, device: torch.device) -> torch.Tensor:
+    x = torch.randn(rows, k, device=device)
     if kind == "outliers":  # one large column in every 128
         x[:, ::128] *= 30
     return x.abs() if kind == "all positive" else x
 
 
 def measure(precision: str, recipe: str, kind: str, m: int, device: torch.device) -> tuple[str, ...]:
-    """On the backend that a model-sized product with `m` rows would take."""
-    backend = gb.explain(m, 4096, 4096, recipe, precision=precision, device=device).backend
+    """On the backend that a model-sized product takes at prefill, or at decode if `m` is small."""
+    backend = gb.explain(4096 if m == ROWS else m, 4096, 4096, recipe, precision=precision, device=device).backend
     torch.manual_seed(0)
-    errors = []
+    errors, routes = [], []
     for k in LENGTHS:
-        a, weight = (gb.quantize(draw(kind, k, device), scaling) for scaling in RECIPES[recipe])
+        sides = zip((m, ROWS), RECIPES[recipe], strict=True)
+        a, weight = (gb.quantize(draw(kind, rows, k, device), scaling) for rows, scaling in sides)
         options = {"precision": precision, "out_dtype": torch.float32, "backend": backend}
         exact = (operand.dequantize(torch.float64) for operand in (a, weight))
         errors.append(f"{row_error(gb.matmul(a, weight.T, **options), *exact):.1e}")
-    return precision, recipe, kind, backend, *errors
+        routes.append(gb.explain_matmul(a, weight.T, **options).title)
+    return precision, recipe, kind, str(m), ", ".join(dict.fromkeys(routes)), *errors
 
 
 def main() -> None:
     device = resolve(None)
-    print_environment(environment(device))
-    cases = itertools.product(("exact", "high", "fast"), RECIPES, DATA, (4096, 8))
-    print_table(
-        ("precision", "recipe", "data", "backend", *(f"K = {k}" for k in LENGTHS)),
-        dict.fromkeys(measure(*case, device) for case in cases),
-    )
+    cases = itertools.product(("exact", "high", "fast"), RECIPES, DATA, (ROWS, 16))
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as overlay:
+        print(OVERLAY, file=overlay, flush=True)
+        os.environ["GEMM_BACKENDS_LIMITS"] = overlay.name
+        print_environment(environment(device))
+        print_table(
+            ("precision", "recipe", "data", "M", "route", *(f"K = {k}" for k in LENGTHS)),
+            [measure(*case, device) for case in cases],
+        )
 
 
 if __name__ == "__main__":

@@ -1,12 +1,16 @@
-"""Host time of a repeated eager call at 16x256x512, where the GPU is never the bottleneck.
+"""Host time of a repeated eager call at 16x256x512, where the GPU is never the bottleneck, and of first calls.
 
 python benchmarks/host_time.py
 """
 
+import itertools
+import os
 import random
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -33,13 +37,14 @@ def microseconds(candidates: dict[str, Callable[[], object]]) -> dict[str, float
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def measure(recipe: str) -> tuple[str, ...]:
+def measure(recipe: str, backend: str | None = None, precision: str = "high") -> tuple[str, ...]:
     x, weight = (torch.randn(rows, 512, dtype=torch.bfloat16, device="cuda") for rows in (16, 256))
     scaling = RECIPES[recipe][0]
     a, w = gb.quantize(x, scaling), gb.quantize(weight, RECIPES[recipe][1])
-    backend = gb.explain_matmul(a, w.T).backend
+    plan = gb.explain_matmul(a, w.T, precision=precision, backend=backend)
+    backend = plan.backend
     candidates = {
-        "matmul": lambda: gb.matmul(a, w.T, backend=backend),
+        "matmul": lambda: gb.matmul(a, w.T, precision=precision, backend=backend),
         "quantize": lambda: gb.quantize(x, scaling),
         "linear": lambda: gb.linear(x, w),
     }
@@ -50,17 +55,44 @@ def measure(recipe: str) -> tuple[str, ...]:
     us = microseconds(candidates)
     ratio = us["matmul"] / us["torch"]
     times = (number(us.get(name), ".1f") for name in ("matmul", "torch", "quantize", "linear", "bf16"))
-    return recipe, backend, number(ratio, ".2f"), *times
+    return recipe, plan.title, number(ratio, ".2f"), *times
+
+
+def slowest_first_calls() -> dict[str, float]:
+    """Seconds, over the recipes at two decode sizes. It must come before any other use of the package."""
+    slowest: dict[str, float] = {}
+
+    def timed(function: Callable[..., Any], *arguments: object) -> Any:
+        start = time.perf_counter()
+        result = function(*arguments)
+        torch.cuda.synchronize()
+        slowest[function.__name__] = max(slowest.get(function.__name__, 0), time.perf_counter() - start)
+        return result
+
+    for m, (scaling, weight_scaling) in itertools.product((16, 128), RECIPES.values()):
+        x, weight = (torch.randn(rows, 7168, dtype=torch.bfloat16, device="cuda") for rows in (m, 4096))
+        w = timed(gb.prepare, timed(gb.quantize, weight, weight_scaling))
+        timed(gb.linear, x, w)
+        timed(gb.matmul, timed(gb.quantize, x, scaling), w.T)
+    return slowest
 
 
 def main() -> None:
     if not torch.cuda.is_available():
         raise SystemExit("error: this benchmark needs a GPU")
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(GEMM_BACKENDS_CACHE=folder, TRITON_CACHE_DIR=folder)
+        report()
+
+
+def report() -> None:
+    first = slowest_first_calls()
     print_environment(environment("cuda"))
+    print_table(("with cold caches", "slowest first call, s"), ((name, number(s, ".2f")) for name, s in first.items()))
     print_table(
         (
             "recipe",
-            "backend",
+            "route",
             "matmul / torch",
             "matmul, us",
             "torch._scaled_mm, us",
@@ -68,7 +100,11 @@ def main() -> None:
             "linear, us",
             "BF16, us",
         ),
-        [measure(recipe) for recipe in RECIPES],
+        [
+            *map(measure, RECIPES),
+            measure("mxfp8", precision="exact"),  # for the route that MXFP8 takes with more rows
+            *(measure(recipe, "cublaslt") for recipe in RECIPES if recipe != "mxfp8" and not torch.version.hip),
+        ],
     )
 
 

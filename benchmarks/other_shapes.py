@@ -4,6 +4,7 @@ python benchmarks/other_shapes.py [--seed N] [--json FILE]
 
 Twelve fixed shapes and eight random ones. Where `torch._scaled_mm` does not take the operands as they are, torch pads
 them for it, or dequantises them for `torch.mm`. Those steps are compiled, and a weight is padded in advance.
+MXFP8 is also set beside BF16, which is what torch runs if the operands are kept dequantised, in twice the memory.
 """
 
 import argparse
@@ -79,8 +80,11 @@ def widened_product(a: gb.ScaledTensor, weight: gb.ScaledTensor) -> functools.pa
     return functools.partial(product, *sides)
 
 
+DETOURS = {"blockwise": padded_product, "mxfp8": widened_product}
+
+
 def detours(inputs: list[list[Tensor]], found: dict[str, Calls]) -> Iterator[tuple[str, Calls]]:
-    for recipe, route in (("blockwise", padded_product), ("mxfp8", widened_product)):
+    for recipe, route in DETOURS.items():
         if f"torch {recipe}" in found:
             continue
         operands = [[gb.quantize(*side) for side in zip(pair, RECIPES[recipe], strict=True)] for pair in inputs]
@@ -99,7 +103,7 @@ def measure(size: Size) -> dict[str, Any]:
     for recipe in RECIPES:
         row = Row("other", *size, recipe)
         candidates |= checked_candidates(row, inputs, settings)
-        if not row.correct:
+        if not row.correct or (recipe not in DETOURS and f"torch {recipe}" not in candidates):
             raise SystemExit(f"error: {recipe} at {size}: {row.note}")
         routes[recipe] = row.route
     extra = dict(detours(inputs, candidates))
@@ -116,23 +120,31 @@ def main() -> None:
     if not torch.cuda.is_available():
         raise SystemExit("error: this benchmark needs a GPU")
     torch._dynamo.config.recompile_limit = 64
-    results = [measure(size) for size in FIXED + random_sizes(arguments.seed)]
+    print(f"Seed {arguments.seed}", flush=True)
+    results: list[dict[str, Any]] = []
     report = environment("cuda") | {"seed": arguments.seed, "results": results}
-    if arguments.json:
-        arguments.json.write_text(json.dumps(report, indent=1))
+    for size in FIXED + random_sizes(arguments.seed):
+        results.append(measure(size))
+        if arguments.json:
+            arguments.json.write_text(json.dumps(report, indent=1))
 
     def ratio(result: dict[str, Any], recipe: str) -> float:
         return result["us"][f"torch {recipe}"] / result["us"][recipe]
 
-    def cell(result: dict[str, Any], recipe: str) -> str:
-        return f"{ratio(result, recipe):.3f}{'*' * (f'torch {recipe}' in result['detours'])} {result['routes'][recipe]}"
+    def cells(result: dict[str, Any]) -> Iterator[str]:
+        yield "x".join(map(str, result["size"]))
+        for recipe, route in result["routes"].items():
+            yield f"{ratio(result, recipe):.3f}{'*' * (f'torch {recipe}' in result['detours'])} {route}"
+        yield f"{result['us']['bf16'] / result['us']['mxfp8']:.2f}"
 
     print_environment(report)
-    rows = [("x".join(map(str, result["size"])), *(cell(result, recipe) for recipe in RECIPES)) for result in results]
     means = (number(geometric_mean(ratio(result, recipe) for result in results), ".3f") for recipe in RECIPES)
-    print_table(("M x N x K", *(f"{recipe}, x torch" for recipe in RECIPES)), [*rows, ("geometric mean", *means)])
+    print_table(
+        ("M x N x K", *(f"{recipe}, x torch" for recipe in RECIPES), "mxfp8, x BF16"),
+        [*(tuple(cells(result)) for result in results), ("geometric mean", *means, "")],
+    )
     noise = max(abs(result["us"]["control"] / result["us"]["torch tensorwise"] - 1) for result in results)
-    print(f"* Torch pads or dequantises. Seed {arguments.seed}. Torch, timed twice, differed by up to {noise:.1%}.")
+    print(f"* Torch pads or dequantises. Its tensorwise product, timed twice, differed by up to {noise:.1%}.")
 
 
 if __name__ == "__main__":

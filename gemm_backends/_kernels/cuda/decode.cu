@@ -146,7 +146,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS) decode(const __gr
   __syncthreads();  // the sums take the place of the tiles
   if (fetcher < 0) {
 #pragma unroll
-    for (int i = 0; i < kSums; ++i) shared.sums[place.team][i / 4 * 8 + place.token + i % 2][place.row + i % 4 / 2 * 8] = sums[i];
+    for (int i = 0; i < kSums; ++i)
+      shared.sums[place.team][i / 4 * 8 + place.token + i % 2][place.row + i % 4 / 2 * 8] = sums[i];
   }
   __syncthreads();
   if (a.splits > 1) cluster_sync();

@@ -26,7 +26,8 @@ struct ScaleFetcher {
                                 : scales.index(min(stage * kSteps + step, (k - 1) / SCALE_STEP));
 #pragma unroll
       for (int i = 0; i < kEach; ++i) {
-        loaded[i][step] = kPacked ? load_ahead(reinterpret_cast<const u32*>(rows[i] + index)) : scales.load(rows[i], index);
+        loaded[i][step] =
+            kPacked ? load_ahead(reinterpret_cast<const u32*>(rows[i] + index)) : scales.load(rows[i], index);
       }
     }
   }

@@ -28,7 +28,9 @@ struct alignas(4 * kCount) Floats {
 };
 
 // A thread needs the scales of two tokens in every eight. They are stored so that it gets four at a time.
-inline __device__ int token_place(int token) { return token / 16 * 16 + token % 8 / 2 * 4 + token % 16 / 8 * 2 + token % 2; }
+inline __device__ int token_place(int token) {
+  return token / 16 * 16 + token % 8 / 2 * 4 + token % 16 / 8 * 2 + token % 2;
+}
 
 // A stage's scales, if they change along K. If W_UNIFORM, the weight's are multiplied into the tokens'.
 struct alignas(16) StageScales {
