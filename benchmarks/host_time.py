@@ -78,10 +78,11 @@ def slowest_first_calls() -> dict[str, float]:
 
 
 def main() -> None:
-    if not torch.cuda.is_available():
-        raise SystemExit("error: this benchmark needs a GPU")
     with tempfile.TemporaryDirectory() as folder:
-        os.environ.update(GEMM_BACKENDS_CACHE=folder, TRITON_CACHE_DIR=folder)
+        # The last is the driver's cache, in which NVRTC also keeps its results.
+        os.environ.update(GEMM_BACKENDS_CACHE=folder, TRITON_CACHE_DIR=folder, CUDA_CACHE_PATH=folder)
+        if not torch.cuda.is_available():
+            raise SystemExit("error: this benchmark needs a GPU")
         report()
 
 

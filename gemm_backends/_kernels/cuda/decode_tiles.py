@@ -44,7 +44,9 @@ _FINISH, _FINISH_SPLIT = 1.44, 2.98  # a tile of 128 x 128
 _FETCH = 0.099  # 128 x 128 bytes, into one multiprocessor
 _BANDWIDTH_SHARE = 0.92
 _OVERLAP = 3  # the norm that joins the times of memory and arithmetic: 1 would add them, and infinity take the larger
-_MANY_ROWS = 1.15  # on the whole time if M > 128, when the weight is read several times
+# Factors on the whole time.
+_MANY_ROWS = 1.15  # M > 128, so that the weight is read several times
+_SPLIT_LINES = 1.07  # the weight's rows start inside cache lines, so that each fetch touches two
 
 
 class Tiles(NamedTuple):
@@ -108,4 +110,5 @@ def _microseconds(problem: Problem, tiles: Tiles, stage: _Stage, memory: float, 
     finish = (_FINISH if tiles.splits == 1 else _FINISH_SPLIT) * tokens * tiles.rows / 128**2
     finish += _SPLIT * (tiles.splits - 1)
     fixed = _LAUNCH + (waves - 1) * _NEXT_WAVE[tiles.blocks] + most * finish
-    return (fixed + math.pow(memory**_OVERLAP + busy**_OVERLAP, 1 / _OVERLAP)) * (_MANY_ROWS if problem.m > 128 else 1)
+    factor = (_MANY_ROWS if problem.m > 128 else 1) * (_SPLIT_LINES if problem.b.data.strides[0] % STAGE_K else 1)
+    return factor * (fixed + math.pow(memory**_OVERLAP + busy**_OVERLAP, 1 / _OVERLAP))
