@@ -163,11 +163,14 @@ def test_each_shape_compiles_with_its_products_overlapped(cache, need, shape):
 
     options = {"device": "sm_90", "backend": "hopper"}
     mxfp8, rowwise, blockwise = (
-        gb.explain(128, 256, 512, recipe, b_dtype=dtype, **options).problem
-        for recipe, dtype in (("mxfp8", E4M3), ("rowwise", E5M2), ("blockwise", E4M3))
+        gb.explain(128, 256, 512, recipe, a_dtype=a, b_dtype=b, **options).problem
+        for recipe, a, b in (("mxfp8", E4M3, E4M3), ("rowwise", E4M3, E5M2), ("blockwise", E5M2, E4M3))
     )
-    half = dataclasses.replace(blockwise, a=Operand(Matrix.dense(F16, (128, 512)), None, (1, -1)))
-    for problem in (mxfp8, widen_tokens.widened(mxfp8), rowwise, blockwise, half):
+    wide = (
+        dataclasses.replace(problem, a=Operand(Matrix.dense(dtype, (128, 512)), None, (1, -1)))
+        for problem, dtype in ((mxfp8, BF16), (blockwise, F16))
+    )
+    for problem in (mxfp8, widen_tokens.widened(mxfp8), rowwise, blockwise, *wide):
         variant = decode.Variant.of(problem, Tiles(*shape, 1))
         (cache / "cubin").write_bytes(_nvrtc.cubin(variant.text()))
         command = [knobs.nvidia.nvdisasm.path, "-c", cache / "cubin"]
