@@ -57,6 +57,8 @@ benchmarks: $(READY)
 	$(RUN) -m gemm_backends bench
 	$(RUN) -m gemm_backends bench --backend triton --suite prefill
 	$(RUN) benchmarks/decode.py
+	$(RUN) benchmarks/prefill.py --model $(MODEL)
+	$(RUN) benchmarks/guard.py $(MODEL)
 	$(RUN) benchmarks/other_shapes.py
 	$(RUN) benchmarks/host_time.py
 	$(RUN) benchmarks/error_against_k.py

@@ -368,13 +368,15 @@ speed:
   # Of the `triton` figures below, on an architecture that our kernels have not been tuned on. A guess.
   untuned_share: 0.7
   # By `backend.route`, else by `backend`: a fixed time, shares of the card's peak rate and bandwidth, and the least
-  # time for each 1024 of K.
+  # time for each 1024 of K. `wave_us` is for an output of more 128 x 128 tiles than multiprocessors, on a measured
+  # architecture: the fixed time of each wave of tiles, and its time for 1024 of K.
   routes:
     cublaslt: {latency_us: 5.0, compute: 0.58, bandwidth: 0.75, serial_us: 1.8}
     # The library's times scatter, and these lie on their quick side: our kernel must be clearly ahead to be chosen.
-    cublaslt.tensorwise: {latency_us: 3.6, compute: 0.66, bandwidth: 1.0, serial_us: 0.66}
-    cublaslt.rowwise: {latency_us: 3.6, compute: 0.64, bandwidth: 0.83, serial_us: 2.15}
-    cublaslt.blockwise: {latency_us: 4.5, compute: 0.62, bandwidth: 0.84, serial_us: 1.45}
+    cublaslt.tensorwise: {latency_us: 3.6, compute: 0.66, bandwidth: 1.0, serial_us: 0.66, wave_us: [0.4, 2.55]}
+    cublaslt.rowwise: {latency_us: 3.6, compute: 0.64, bandwidth: 0.83, serial_us: 2.15, wave_us: [1.1, 3.0]}
+    cublaslt.blockwise: {latency_us: 4.5, compute: 0.62, bandwidth: 0.84, serial_us: 1.45, wave_us: [1.1, 3.12]}
+    cublaslt.1x128_1x128: {latency_us: 5.0, compute: 0.58, bandwidth: 0.75, serial_us: 1.8, wave_us: [1.2, 3.85]}
     cublaslt.mxfp8: {latency_us: 3.0, compute: 0.66, bandwidth: 0.76, source: assumed}
     hipblaslt: {latency_us: 3.0, compute: 0.66, bandwidth: 0.76, source: assumed}
     hipblaslt.tensorwise: {latency_us: 2.5, compute: 0.72, bandwidth: 0.88, source: assumed}

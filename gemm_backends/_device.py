@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from gemm_backends import _nvrtc, _vendor
+from gemm_backends._blocks import ceil_div
 from gemm_backends._errors import NotWhileCapturing
 from gemm_backends._limits.loader import current_limits
 from gemm_backends._limits.schema import Architecture, Card, Limits, Version
@@ -43,24 +44,38 @@ class Device:
         architectures = self.limits.architectures
         return architectures.get(self.architecture) or architectures[_UNKNOWN]
 
+    @property
+    def is_measured(self) -> bool:
+        """Whether the package has been run and timed on this architecture."""
+        return self.limits.sources[self.facts.source].measured
+
     @functools.cached_property
     def rates(self) -> Card:
         """This card's peak rates, or those of its nearest relative."""
         return self.limits.cards[self.card_name or _first_card(self.architecture, self.limits) or _UNKNOWN]
 
     def route_seconds(
-        self, backend: str, route: str, bf16_flops: float, fp8_flops: float, moved_bytes: float, k: int = 0
+        self,
+        backend: str,
+        route: str,
+        bf16_flops: float,
+        fp8_flops: float,
+        moved_bytes: float,
+        k: int = 0,
+        tiles: int = 0,
     ) -> float:
-        """The time that the limits' speed table predicts for this much work."""
+        """The time that the limits' speed table predicts for this much work, in `tiles` of 128 x 128."""
         routes, rates = self.limits.speed.routes, self.rates
         speed = routes.get(f"{backend}.{route}") or routes[backend]
         arithmetic = (bf16_flops / rates.bf16_tflops + fp8_flops / rates.fp8_tflops) / 1e12 / speed.compute
+        if speed.wave_us and tiles > self.multiprocessors and self.is_measured:
+            arithmetic = ceil_div(tiles, self.multiprocessors) * (speed.wave_us[0] + speed.wave_us[1] * k / 1024) / 1e6
         memory = moved_bytes / rates.bandwidth_gb_s / 1e9 / speed.bandwidth
         return speed.latency_us / 1e6 + max(arithmetic, memory, speed.serial_us / 1e6 * k / 1024)
 
     def portable_seconds(self, route: str, bf16_flops: float, fp8_flops: float, moved_bytes: float, k: int) -> float:
         """The same for our Triton products, which are tuned only where they have been measured."""
-        share = 1 if self.limits.sources[self.facts.source].measured else self.limits.speed.untuned_share
+        share = 1 if self.is_measured else self.limits.speed.untuned_share
         return self.route_seconds("triton", route, bf16_flops / share, fp8_flops / share, moved_bytes, k)
 
     def pass_seconds(self, moved_bytes: float) -> float:

@@ -11,7 +11,7 @@ import torch
 
 from gemm_backends._files import cache_folder, replace_file
 
-_OPTIONS = (b"--gpu-architecture=sm_90a", b"--std=c++17")
+_OPTIONS = (b"--gpu-architecture=sm_90a", b"--std=c++17", b"--device-as-default-execution-space")  # for lambdas
 _DIGEST_BYTES = 32
 
 

@@ -82,12 +82,12 @@ def make_plan(
     return Plan(winner, route, device.name, problem, adapted, steps, seconds, rejected, remarks=tuple(remarks))
 
 
-def fastest_route(problem: Problem, device: Device, backends: Mapping[str, Backend]) -> Route:
-    """Of the routes that read `b`'s encoding, the one with the least predicted time if its steps were free."""
+def native_routes(problem: Problem, device: Device, backends: Mapping[str, Backend]) -> list[Route]:
+    """The routes that read `b`'s encoding as it is."""
     offers = (_routes(backend, problem, device) for backend in backends.values())
     routes = (route for offer in offers if not isinstance(offer, str) for route in offer)
     dtype = problem.b.data.dtype
-    return min((route for route in routes if in_family(dtype, route.family) == dtype), key=lambda route: route.seconds)
+    return [route for route in routes if in_family(dtype, route.family) == dtype]
 
 
 def every_plan(problem: Problem, device: Device, backends: Mapping[str, Backend]) -> Iterator[Plan]:

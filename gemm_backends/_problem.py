@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from gemm_backends._blocks import SCALINGS, Block, Shape, default_scale_dtype, grid_shape, refines, round_up
-from gemm_backends._encodings import WIDE_DTYPES, Family
+from gemm_backends._encodings import E8M0, WIDE_DTYPES, Family
 from gemm_backends._layouts import ScaleLayout, Tiling
 from gemm_backends._stored import MAX_ALIGNMENT_BYTES
 
@@ -58,6 +58,12 @@ class Operand:
     data: Matrix
     scale: Matrix | None
     block: Block
+    # A re-based weight's column norms begin this many bytes after its first scale. See `_rebased`.
+    norms_at: int | None = None
+
+    @property
+    def has_e8m0_scales(self) -> bool:
+        return self.scale is not None and self.scale.dtype == E8M0
 
     @staticmethod
     def dense(shape: Shape, form: "Form") -> "Operand":
@@ -153,3 +159,6 @@ class Route:
     # check before its first use. The backend's routes with one name share one check.
     untried: str | None = None
     choice: tuple[int, ...] = ()  # one of the backend's `choices` for this route, set by tuning; empty for its default
+    adapts: bool = False  # it is as quick on a weight that `prepare` laid out for another route
+    rebases: bool = False  # `prepare` can do the weight's share of its work. See `_rebased`.
+    quantises: bool = False  # in place of MXFP8 activations, the kernel also takes the wide ones that they come from

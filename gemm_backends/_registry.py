@@ -10,19 +10,21 @@ from gemm_backends._device import DeviceLike, describe
 from gemm_backends.backends import PROTOCOL_VERSION, Backend
 from gemm_backends.backends._hopper import HopperBackend
 from gemm_backends.backends._lt import LtBackend
+from gemm_backends.backends._rebase import RebaseBackend
 from gemm_backends.backends._reference import ReferenceBackend
 from gemm_backends.backends._triton import TritonBackend
 from gemm_backends.backends._widen import WidenBackend
 
 ENTRY_POINT_GROUP = "gemm_backends.backends"
+_LIBRARIES = (LtBackend("cublaslt"), LtBackend("hipblaslt"))
 
 # Replaced, never changed, so that planning in other threads needs no lock. On a tie the earlier backend wins.
 _backends: Mapping[str, Backend] = {
     backend.name: backend
     for backend in (
-        LtBackend("cublaslt"),
-        LtBackend("hipblaslt"),
+        *_LIBRARIES,
         HopperBackend(),
+        RebaseBackend(*_LIBRARIES),
         WidenBackend(),
         TritonBackend(),
         ReferenceBackend(),

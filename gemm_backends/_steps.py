@@ -128,7 +128,8 @@ def operand_steps(
         )
     )
     if usable and not always_copy:
-        return Operand(data, dataclasses.replace(scale, shape=laid_out.shape), target.block), OperandSteps(copy_data)
+        scale = dataclasses.replace(scale, shape=laid_out.shape)
+        return Operand(data, scale, target.block, operand.norms_at), OperandSteps(copy_data)
 
     rows, columns = (
         laid_out.shape[axis] if given_block[axis] == WHOLE else given_block[axis] // target.block[axis]

@@ -34,19 +34,30 @@ class Stored:
 
     `extent` is set for a prepared weight: the logical (rows, columns), beyond which `data` holds zeros. Its `scale`
     may be padded too. In a `second_form` it also has another block, type or order (see `_layouts`) than the one shown.
+    If `rounded`, it is re-based (see `_rebased`), and a few of its values differ from the ones shown.
     """
 
+    extent: Shape | None = None
+    token: object = None
+
     def __init__(
-        self, data: Tensor, scale: Tensor, block: Block, extent: Shape | None = None, second_form: bool = False
+        self,
+        data: Tensor,
+        scale: Tensor,
+        block: Block,
+        extent: Shape | None = None,
+        second_form: bool = False,
+        rounded: bool = False,
     ) -> None:
         self.data = data
+        self.like = data  # has the shape, type and device of `data`, which a subclass may have to work out
         self.scale = scale
         self.block = block
         self.extent = extent
         self.second_form = second_form
-        self.token: object = None
+        self.rounded = rounded
 
     def make_token(self) -> object:
         """An object shared by all `Stored` of equal signatures. Comparing these is what keeps a cached call cheap."""
-        self.token = _token((signature(self.data), signature(self.scale), self.block, self.extent))
+        self.token = _token((type(self).__name__, signature(self.like), signature(self.scale), self.block, self.extent))
         return self.token

@@ -92,7 +92,7 @@ class ScaledTensor:
     @property
     def _dtype(self) -> torch.dtype:
         """`data.dtype`, without the work of restoring `data`."""
-        return self._stored.data.dtype if self._original is None else self._original.dtype
+        return self._stored.like.dtype if self._original is None else self._original.dtype
 
     @property
     def block(self) -> Block:
@@ -101,12 +101,12 @@ class ScaledTensor:
 
     @property
     def shape(self) -> torch.Size:
-        shape = self._stored.data.shape
+        shape = self._stored.like.shape
         return torch.Size((*shape[:-2], shape[-1], shape[-2])) if self._transposed else shape
 
     @property
     def device(self) -> torch.device:
-        return self._stored.data.device
+        return self._stored.like.device
 
     @property
     def T(self) -> "ScaledTensor":
@@ -118,12 +118,11 @@ class ScaledTensor:
         if not isinstance(device, (torch.device, str, int)):
             raise TypeError(f"device is {device!r}; wanted a device (`dequantize` gives other dtypes)")
         stored = self._stored
-        if self._original is not None and stored.data.new_empty(0).to(device).device != self.device:
-            stored = Stored(self._original.data(stored.data), self._original.scale, stored.block)
-        data = stored.data.to(device)
-        if data.device == stored.data.device:
+        if stored.like.new_empty(0).to(device).device == self.device:
             return self
-        return wrap(Stored(data, stored.scale.to(device), stored.block), self._transposed)
+        if self._original is not None:
+            stored = Stored(self._original.data(stored.data), self._original.scale, stored.block)
+        return wrap(Stored(stored.data.to(device), stored.scale.to(device), stored.block), self._transposed)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values `data * scale` as `dtype`, which is float64, float32, bfloat16 or float16."""
@@ -200,7 +199,7 @@ def _unflatten(leaves: Any, block: Any) -> ScaledTensor:
 
 def _flatten(tensor: ScaledTensor) -> tuple[list[Any], Any]:
     stored = tensor._stored
-    parts = [tensor.data, tensor.scale] if isinstance(stored.data, Tensor) else [stored.data, stored.scale]
+    parts = [tensor.data, tensor.scale] if isinstance(stored.like, Tensor) else [stored.data, stored.scale]
     return parts, list(tensor.block)  # a list survives JSON, as export needs
 
 

@@ -11,6 +11,7 @@ from support.oracle import RECIPES
 
 import gemm_backends as gb
 from gemm_backends import _cache, _device
+from gemm_backends._kernels.cuda.designs import DESIGNS
 
 HAS_GPU = torch.cuda.is_available()
 CAN_EMULATE = not HAS_GPU and interpreter.install()
@@ -86,6 +87,23 @@ def overlay(tmp_path, monkeypatch):
     _cache.clear_all()
 
 
+@pytest.fixture
+def prefer(monkeypatch):
+    """A function that makes `hopper` take one of its routes wherever that applies, however small the product."""
+
+    def choose(route):
+        for design in (design for name, design in DESIGNS.items() if name != route):
+
+            def slow(*arguments, ranked=design.ranked):
+                return [(seconds + 1, tiles) for seconds, tiles in ranked(*arguments)]
+
+            monkeypatch.setattr(design, "ranked", slow)
+        _cache.clear_all()
+
+    yield choose
+    _cache.clear_all()
+
+
 def _enter(request, place):
     """A place is "cpu", "cuda" or an architecture. Returns its torch device, and its `Machine` if it has one."""
     if place in ("cpu", "cuda"):
@@ -131,8 +149,12 @@ class Target:
     def is_library(self):
         return self.backend in ("cublaslt", "hipblaslt")
 
+    @property
+    def calls_fp8_library(self):
+        return self.is_library or self.backend == "rebase"
+
     def has_only_fp8_sums(self, recipe):
-        return self.is_library or (self.backend == "hopper" and recipe != "mxfp8")
+        return self.calls_fp8_library or (self.backend == "hopper" and recipe != "mxfp8")
 
     def matmul(self, a, b, **options):
         return self._counted(gb.matmul, a, b, **options)
@@ -142,7 +164,7 @@ class Target:
 
     def _counted(self, function, a, *arguments, **options):
         """Asserts that a backend which rests on the vendor library did call its stand-in."""
-        if torch.compiler.is_compiling() or not (self.machine and (self.is_library or self.backend == "widen")):
+        if torch.compiler.is_compiling() or not (self.machine and (self.calls_fp8_library or self.backend == "widen")):
             return function(a, *arguments, backend=self.backend, **options)
         before = self.machine["products"]
         result = function(a, *arguments, backend=self.backend, **options)
@@ -161,8 +183,11 @@ def _targets(config):
             yield place, library, recipes
         if recipes and (everything or place == "gfx942"):
             yield place, "widen", ("mxfp8",)
+        if recipes and (place == "cuda" or place == "gfx942"):
+            yield place, "rebase", ("mxfp8",)
         if (place, architecture) == ("cuda", "sm_90"):  # CUDA kernels cannot be emulated
-            yield place, "hopper", RECIPES
+            yield from ((place, backend, RECIPES) for backend in ("hopper", "hopper.prefill"))
+            yield place, "hopper.rebased", ("mxfp8",)
         if everything:
             yield from ((place, backend, RECIPES) for backend in ("triton", None))
 
@@ -199,6 +224,9 @@ def pytest_generate_tests(metafunc):
 def target(request):
     place, backend = request.param
     device, machine = _enter(request, place)
+    if backend and "." in backend:
+        backend, route = backend.split(".")
+        request.getfixturevalue("prefer")(route)
     # Not a skip, so that a broken build cannot pass.
     assert backend is None or backend in gb.available_backends(device)
     return Target(device, _device.describe(device).architecture, backend, machine)

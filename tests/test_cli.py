@@ -30,7 +30,7 @@ def test_info(command):
     status, text = command("info --device sm_90 --json")
     report = json.loads(text)
     assert (status, report["card"]["fp8_tflops"], report["versions"]["cublaslt"]) == (0, 1979, "13.1.0")
-    assert report["recipes"]["mxfp8"]["runs_on"] == ["hopper", "widen", "triton", "reference"]
+    assert report["recipes"]["mxfp8"]["runs_on"] == ["hopper", "rebase", "widen", "triton", "reference"]
     assert "no: it needs a GPU" in command("info --device cpu")[1]
 
 
@@ -117,7 +117,7 @@ def test_the_example_on_a_local_model_folder(tmp_path, monkeypatch, capsys):
 def test_selftest_on_the_cpu(command, tmp_path):
     status, text = command(f"selftest --device cpu --output {tmp_path / 'report.json'}")
     report = json.loads((tmp_path / "report.json").read_text())
-    assert (status, report["failed"], report["ok"], report["stopped_in"]) == (0, 0, 29, None)
+    assert (status, report["failed"], report["ok"], report["stopped_in"]) == (0, 0, 33, None)
     assert "says nothing of any GPU" in text and list(tmp_path.iterdir()) == [tmp_path / "report.json"]
 
 

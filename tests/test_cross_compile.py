@@ -35,7 +35,17 @@ INSTRUCTIONS = {
 }
 EVERY_KERNEL_ON = ("gfx942", "gfx950", "sm_80", "sm_89", "sm_100", "sm_120")
 SAMPLE = ("blockwise", "decode", "cast")  # for the others
-KINDS = {"rowwise": 0, "blockwise": 0, "mxfp8": 0, "decode": 1, "foreign": 2, "exact": 2, "bfloat16": 3, "float32": 4}
+KINDS = {
+    "rowwise": 0,
+    "blockwise": 0,
+    "mxfp8": 0,
+    "decode": 1,
+    "foreign": 2,
+    "rebase": 2,
+    "exact": 2,
+    "bfloat16": 3,
+    "float32": 4,
+}
 
 
 def test_no_architecture_is_left_out():

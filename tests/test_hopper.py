@@ -1,4 +1,4 @@
-"""The `hopper` backend's kernel in each of its shapes, and its compilation."""
+"""The `hopper` backend's decode kernel in each of its shapes, and the compilation of all its kernels."""
 
 import dataclasses
 import importlib.util
@@ -12,10 +12,11 @@ from support.oracle import E4M3, E5M2, E8M0, RECIPES, assert_product
 
 import gemm_backends as gb
 from gemm_backends import _device, _nvrtc
-from gemm_backends._kernels.cuda import decode, decode_tiles, widen_tokens
+from gemm_backends._kernels.cuda import decode, decode_tiles, prefill, prefill_tiles, rebase, widen_tokens
 from gemm_backends._kernels.cuda.decode_tiles import Tiles
+from gemm_backends._kernels.cuda.designs import DESIGNS
+from gemm_backends._kernels.cuda.prefill_tiles import Rows
 from gemm_backends.backends import Matrix, Operand
-from gemm_backends.backends._hopper import bind_tiles
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -27,7 +28,7 @@ def run_tiles(route, tiles, x, w, bias=None, dtype=F32):
     wide = isinstance(x, torch.Tensor)
     plan = gb.explain_linear(x, w, activations="none", **options) if wide else gb.explain_matmul(x, w.T, **options)
     assert plan.describe_steps() == ["x: stays wide"] * wide
-    kernel = bind_tiles(route, plan.adapted, tiles, out.device)
+    kernel = DESIGNS[route].bind(plan.adapted, tiles, _device.describe(out.device), out.device)
     kernel(*((x, None) if wide else (x.data, x.scale)), w.data, w.scale, bias, out)
     return out
 
@@ -77,7 +78,9 @@ def test_ragged_widened_tokens_with_scales_that_cannot_be_folded(hopper, tiles, 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "blocks", [((1, 128), (1, 32)), ((1, 32), (128, 128)), ((-1, -1), (8, 96)), ((4, 64), (1, -1))], ids=str
+    "blocks",
+    [((1, 128), (1, 32)), ((1, 32), (128, 128)), ((-1, -1), (8, 96)), ((4, 64), (1, -1)), ((1, 32), (1, -1))],
+    ids=str,
 )
 def test_ragged_blocks_of_other_sizes_by_either_route(hopper, blocks):
     a, w = pair(45, 200, 1200, blocks, hopper, scale_dtype=E8M0)
@@ -155,12 +158,18 @@ def cache(need, tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.parametrize("shape", decode_tiles._SHAPES, ids=str)
-def test_each_shape_compiles_with_its_products_overlapped(cache, need, shape):
-    """Where ptxas cannot follow a kernel's asynchronous products, it silently waits for each in turn."""
+def disassembled(function, folder, need):
     need(importlib.util.find_spec("triton"), "Triton, for its nvdisasm")
     from triton import knobs
 
+    (folder / "cubin").write_bytes(_nvrtc.cubin(function.text))
+    command = [knobs.nvidia.nvdisasm.path, "-c", folder / "cubin"]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.parametrize("shape", decode_tiles._SHAPES, ids=str)
+def test_each_shape_compiles_with_its_products_overlapped(cache, need, shape):
+    """Where ptxas cannot follow a kernel's asynchronous products, it silently waits for each in turn."""
     options = {"device": "sm_90", "backend": "hopper"}
     mxfp8, rowwise, blockwise = (
         gb.explain(128, 256, 512, recipe, a_dtype=a, b_dtype=b, **options).problem
@@ -170,17 +179,32 @@ def test_each_shape_compiles_with_its_products_overlapped(cache, need, shape):
         dataclasses.replace(problem, a=Operand(Matrix.dense(dtype, (128, 512)), None, (1, -1)))
         for problem, dtype in ((mxfp8, BF16), (blockwise, F16))
     )
-    for problem in (mxfp8, widen_tokens.widened(mxfp8), rowwise, blockwise, *wide):
+    prepared = gb.explain(128, 256, 512, "mxfp8", prepared=True, **options).problem
+    for problem in (mxfp8, prepared, widen_tokens.widened(mxfp8), rowwise, blockwise, *wide):
         variant = decode.Variant.of(problem, Tiles(*shape, 1))
-        (cache / "cubin").write_bytes(_nvrtc.cubin(variant.text()))
-        command = [knobs.nvidia.nvdisasm.path, "-c", cache / "cubin"]
-        code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        code = disassembled(variant.function(), cache, need)
         assert variant.stages >= 4 and code.count("gsb0, 0x0") < code.count("GMMA."), variant
 
 
+@pytest.mark.parametrize("columns, cluster", [(256, 2), (224, 1), (128, 2)])
+def test_the_prefill_kernel_compiles_with_its_products_overlapped(cache, need, columns, cluster):
+    def problem(recipe, **options):
+        return gb.explain(512, 512, 512, recipe, device="sm_90", backend="hopper", **options).problem
+
+    unflagged, flagged = DESIGNS["rebased"].parts(problem("mxfp8"))
+    added = dataclasses.replace(problem(("1x128", "1x128"), a_dtype=E5M2, out_dtype=F32), accumulate=True)
+    kinds = [(problem("rowwise"), Rows.ALL), (problem("blockwise"), Rows.ALL), (added, Rows.ALL)]
+    for each, rows in (*kinds, (unflagged, Rows.UNFLAGGED), (flagged, Rows.FLAGGED)):
+        code = disassembled(prefill.function(each, prefill_tiles.Tiles(columns, cluster), rows), cache, need)
+        assert code.count("GMMA.") == code.count("gsb0, 0x0") * (1 if rows == Rows.FLAGGED else 4) > 0
+
+
 @pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
-def test_the_widening_kernel_compiles(cache, dtype):
-    assert _nvrtc.cubin(widen_tokens.text(dtype)).startswith(b"\x7fELF")
+def test_the_passes_compile(cache, dtype):
+    weight = rebase.weight_functions(gb.explain(8, 8, 64, "mxfp8", device="sm_90", b_dtype=dtype).problem)[0][0]
+    tokens = (rebase.tokens_function(given, 4096) for given in (dtype, BF16 if dtype == E4M3 else F32))
+    for function in (widen_tokens.function(dtype), weight, *tokens):
+        assert _nvrtc.cubin(function.text).startswith(b"\x7fELF")
 
 
 SOURCE = 'extern "C" __global__ void kernel() {}'

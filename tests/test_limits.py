@@ -25,7 +25,7 @@ libraries:
 """
 
 
-def plan(recipe="rowwise", device="sm_90", backend=None):
+def plan(recipe="tensorwise", device="sm_90", backend=None):
     return gb.explain(4096, 4096, 4112, recipe, device=device, backend=backend)
 
 
@@ -43,7 +43,7 @@ def test_an_overlay_changes_padding_for_its_entry_alone(overlay, content):
     assert plan(("1x128", "1x128"), backend="cublaslt").padded_shape == (4096, 4096, 4112)
     overlay(content)
     assert plan(("1x128", "1x128"), backend="cublaslt").padded_shape == (4096, 4096, 4160)
-    assert plan("blockwise").padded_shape == (4096, 4096, 4112)
+    assert plan("blockwise", backend="cublaslt").padded_shape == (4096, 4096, 4112)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_an_overlay_changes_padding_for_its_entry_alone(overlay, content):
     ],
 )
 def test_an_overlay_changes_the_route(overlay, content, reason):
-    overlay(content)
+    overlay(f"{content}\narchitectures: {{sm_90: {{hopper_kernels: false}}}}")
     assert plan().backend == "triton"
     assert reason in plan().rejected["cublaslt"]
 

@@ -34,7 +34,7 @@ def test_ragged_quantised_activations(target, recipe, shape, n):
 @pytest.mark.parametrize("m", [5, 260])
 def test_ragged_wide_activations(target, recipe, dtype, m):
     x, weight = randn(m, 200, dtype=dtype, device=target.device), scaled((23, 200), RECIPES[recipe][1], target.device)
-    if target.is_library or (target.backend, dtype) in (("widen", F16), ("widen", F32), ("hopper", F32)):
+    if target.calls_fp8_library or (target.backend, dtype) in (("widen", F16), ("widen", F32), ("hopper", F32)):
         with pytest.raises(gb.UnsupportedError):
             target.linear(x, weight, activations="none")
         return

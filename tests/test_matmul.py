@@ -123,7 +123,8 @@ def test_the_output_is_rounded_once(target, recipe, n, addend):
 )
 def test_encodings(target, recipe, dtypes):
     a, w = pair(20, 24, 256, recipe, target.device, dtypes)
-    with refusal_if(target.is_library and not library_multiplies(target.architecture, recipe, dtypes)):
+    product = "rowwise" if target.backend == "rebase" else recipe
+    with refusal_if(target.calls_fp8_library and not library_multiplies(target.architecture, product, dtypes)):
         assert_product(target.matmul(a, w.T, out_dtype=F32), a, w.T)
 
 
@@ -194,7 +195,7 @@ FINE = [("mxfp8", "128x128"), ("rowwise", "mxfp8"), ((1, 64), (64, 64)), ((1, 16
 @pytest.mark.parametrize("scalings", MIXED + FINE, ids=str)
 def test_any_pair_of_blocks(target, scalings, scale_dtype):
     a, w = pair(131, 140, 400, scalings, target.device, leading=(2,), scale_dtype=scale_dtype)
-    refused = {"widen": scale_dtype == F32, "hopper": scalings in FINE[-2:]}.get(target.backend)
+    refused = {"widen": scale_dtype == F32, "hopper": scalings in FINE[-2:], "rebase": True}.get(target.backend)
     if target.is_library:
         recipes = LIBRARY_RECIPES[target.architecture]
         as_mxfp8 = "mxfp8" in recipes and scale_dtype == E8M0 and scalings not in FINE[-2:]
@@ -217,7 +218,8 @@ def test_a_prepared_weight_serves_any_partner_and_either_side(device, scalings, 
 def test_slices_through_blocks(target):
     a, w = pair(40, 300, 512, "blockwise", target.device, scale_dtype=E8M0)
     a, w = a[3:, 128:], w[192:, 128:]
-    with refusal_if(target.is_library and len(LIBRARY_RECIPES[target.architecture]) == 2):  # it has no blocks at all
+    has_no_blocks = target.is_library and len(LIBRARY_RECIPES[target.architecture]) == 2
+    with refusal_if(has_no_blocks or target.backend == "rebase"):
         assert_product(target.matmul(a, w.T, out_dtype=F32), a, w.T)
 
 

@@ -23,11 +23,20 @@ def plan(*size_and_recipe, **options):
 
 @pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise"])
 @pytest.mark.parametrize("size", [(512, 7168, 2048), (8192, 8192, 8192)], ids=str)
-def test_regular_products_go_straight_to_the_library(recipe, size):
-    found = plan(*size, recipe)
-    assert (found.backend, found.route.name, found.padded_shape) == ("cublaslt", recipe, size)
-    assert found.describe_steps() == []
-    assert set(found.rejected) == {"hipblaslt", "hopper", "widen", "triton", "reference"}
+def test_regular_products_need_no_steps(recipe, size):
+    found, library = plan(*size, recipe), plan(*size, recipe, backend="cublaslt")
+    assert found.title == ("cublaslt (tensorwise)" if recipe == "tensorwise" else "hopper (prefill)")
+    assert (library.route.name, library.padded_shape, found.padded_shape) == (recipe, size, size)
+    assert found.describe_steps() == library.describe_steps() == []
+    assert {found.backend, *found.rejected} == {
+        "cublaslt",
+        "hipblaslt",
+        "hopper",
+        "rebase",
+        "widen",
+        "triton",
+        "reference",
+    }
 
 
 @pytest.mark.parametrize(
@@ -49,27 +58,28 @@ def test_decode_is_one_launch_of_our_kernel(recipe, size):
     assert (found.backend, found.padded_shape, found.describe_steps()) == ("hopper", size, [])
 
 
-def test_mxfp8_is_widened_sooner_the_more_rows_it_has():
+def test_mxfp8_routes_by_rows_and_precision():
     titles = [plan(m, 4096, 4096, "mxfp8").title for m in (8, 128, 4096)]
-    assert titles == ["hopper (decode)", "hopper (widened)", "widen (bf16)"]
+    assert titles == ["hopper (decode)", "hopper (widened)", "hopper (rebased)"]
+    assert plan(4096, 4096, 4096, "mxfp8", precision="exact").backend == "widen"
     assert plan(8, 4096, 4096, "mxfp8", precision="exact").title == "hopper (widened)"
 
 
 def test_a_large_ragged_product_is_padded_and_a_prepared_weight_only_once():
-    steps = plan(2048, 4096, 1368, "blockwise").describe_steps()
+    steps = plan(2048, 4096, 1368, "blockwise", backend="cublaslt").describe_steps()
     assert steps == [
         "a: pad with zeros to 2048 x 1376",
         "b: pad with zeros to 4096 x 1376",
         "b: copy the scales to a row-major 32 x 12 grid",
     ]
-    assert plan(2048, 4096, 1368, "blockwise", prepared=True).describe_steps() == steps[:1]
+    assert plan(2048, 4096, 1368, "blockwise", prepared=True, backend="cublaslt").describe_steps() == steps[:1]
 
 
 @pytest.mark.parametrize(
     "recipe, options, reason, backend",
     [
-        ("mxfp8", {}, "no mode for 1x32 x 1x32", "widen"),
-        ("rowwise", {"a_dtype": E5M2, "b_dtype": E5M2}, "float8_e5m2 by float8_e5m2", "triton"),
+        ("mxfp8", {}, "no mode for 1x32 x 1x32", "hopper"),
+        ("rowwise", {"a_dtype": E5M2, "b_dtype": E5M2}, "float8_e5m2 by float8_e5m2", "hopper"),
         ("blockwise", {"precision": "exact"}, "precision='exact'", "triton"),
         (("mxfp8", "128x128"), {}, "no mode for 1x32 x 128x128", "hopper"),
     ],
@@ -107,6 +117,8 @@ def test_native_mxfp8(architecture, backend, padded):
     [
         ("sm_89", "tensorwise", {}, "cublaslt (tensorwise)"),
         ("sm_89", "rowwise", {}, "cublaslt (rescaled)"),
+        ("sm_89", "mxfp8", {"prepared": True}, "rebase (rescaled)"),
+        ("gfx942", "mxfp8", {"prepared": True}, "rebase (rowwise)"),
         ("sm_100", "rowwise", {}, "cublaslt (rescaled)"),
         ("sm_100", "blockwise", {}, "triton (large)"),
         ("gfx942", "rowwise", {}, "hipblaslt (rowwise)"),

@@ -4,7 +4,7 @@ import io
 
 import pytest
 import torch
-from support.operands import bits, pair, randn, rebuilt, scaled
+from support.operands import bits, held_bytes, pair, randn, rebuilt, scaled
 from support.oracle import BLOCKS, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, E8M0, assert_product, assert_same, table, values
 
 import gemm_backends as gb
@@ -117,12 +117,6 @@ def foreign(request, emulate):
     if len(facts.multiplies) < 2:
         pytest.skip("needs FP8 matrix units")
     return device, [TWINS[dtype] for dtype in facts.multiplies]
-
-
-def held_bytes(prepared):
-    holders = (prepared._stored, prepared._prepared, prepared._original)
-    tensors = [value for holder in holders if holder for value in vars(holder).values() if torch.is_tensor(value)]
-    return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values())
 
 
 @pytest.mark.parametrize("scaling", BLOCKS)

@@ -194,7 +194,7 @@ def test_the_package_imports_and_runs_without_triton():
         import sys
         sys.modules["triton"] = None
         import torch, gemm_backends as gb
-        print(gb.explain(4096, 4096, 4096, "rowwise", device="sm_90").backend, torch.cuda.is_initialized())
+        print(gb.explain(4096, 4096, 4096, "tensorwise", device="sm_90").backend, torch.cuda.is_initialized())
         print(gb.linear(torch.ones(1, 32), gb.quantize(torch.ones(1, 32), "mxfp8")).item())
     """
     assert run_python(code).split() == ["cublaslt", "False", "32.0"]

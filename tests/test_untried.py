@@ -40,7 +40,8 @@ def test_each_cell_of_the_support_table(emulate, architecture):
     emulate(architecture, fresh=False)
     for recipe in RECIPES:
         a, w = pair(17, 48, 160, recipe)
-        for backend in (None, gb.explain(4096, 4096, 4096, recipe, device=architecture).backend):
+        listed = gb.explain(4096, 4096, 4096, recipe, device=architecture).backend
+        for backend in {None, listed} - {"hopper"}:  # CUDA kernels cannot be emulated
             assert_product(gb.matmul(a, w.T, backend=backend), a, w.T)
 
 

@@ -100,6 +100,7 @@ def gemm_kernel(
     SUMMING: tl.constexpr,
     GAIN: tl.constexpr,
     ACCUMULATE: tl.constexpr,
+    FLAGS_ROWS: tl.constexpr,
 ) -> None:
     down, across = tiles_along(m, TILE_M), tiles_along(n, TILE_N)
     tile_count = down * across
@@ -109,6 +110,10 @@ def gemm_kernel(
     for tile in range(tl.program_id(0), tile_count, tl.num_programs(0)):
         i, j = striped(tile, down, across, 8)
         rows, columns = span(i, TILE_M, 1), span(j, TILE_N, 1)
+        steps, written_rows = tiles_along(k, TILE_K), m
+        if FLAGS_ROWS:
+            flagged = tl.max(tl.load(flags + rows, rows < m, other=0)) != 0
+            steps, written_rows = tl.where(flagged, steps, 0), tl.where(flagged, m, 0)
 
         along = tl.arange(0, TILE_K).to(tl.int64)
         a_pointers = a + offsets(rows, a_row_stride, along, a_k_stride)
@@ -122,7 +127,7 @@ def gemm_kernel(
             b_factor = scale_value(tl.load(b_scales))
 
         sums = tl.zeros((TILE_M, TILE_N), tl.float32)
-        for step in range(tiles_along(k, TILE_K)):
+        for step in range(steps):
             start = tl.cast(step, tl.int64) * TILE_K
             left = _load_operand(
                 a_pointers + start * a_k_stride, within(rows, m, along, k - start), DOT, A_MANTISSA, A_FNUZ, A_HARDWARE
@@ -164,8 +169,8 @@ def gemm_kernel(
                 b_factor if B_BLOCK_K < 0 else tl.full((), 1.0, tl.float32),
             )
         write(
-            sums, rows, m, columns, n, out, out_m_stride, out_n_stride, bias, bias_m_stride, bias_n_stride, GAIN,
-            ACCUMULATE,
+            sums, rows, written_rows, columns, n, out, out_m_stride, out_n_stride, bias, bias_m_stride, bias_n_stride,
+            GAIN, ACCUMULATE,
         )  # fmt: skip
 
 
@@ -184,7 +189,8 @@ class Launch(Protocol):
         """Given `flags`, does nothing unless one of them is set."""
 
 
-def bind(problem: Problem, tile: GemmTiles, device: Device) -> Launch:
+def bind(problem: Problem, tile: GemmTiles, device: Device, flags_rows: bool = False) -> Launch:
+    """`flags_rows`: there is a flag for each row of `a`, and only the tiles with one are computed. Not with `swap`."""
     bias_stride = problem.bias.strides[1] if problem.bias else 0
     a_numbers, a_constants = _describe(problem.a, tile.m, device)
     b_numbers, b_constants = _describe(problem.b, tile.n, device)
@@ -199,6 +205,7 @@ def bind(problem: Problem, tile: GemmTiles, device: Device) -> Launch:
         summing(problem, tile, device),
         problem.gain,
         problem.accumulate,
+        flags_rows,
     )
     tile_count = ceil_div(problem.m, tile.m) * ceil_div(problem.n, tile.n)
 

@@ -110,7 +110,8 @@ class ScaleWalk(NamedTuple):
 
 def scale_walk(operand: Operand, tile_rows: int) -> ScaleWalk:
     block_rows, block_k = effective_block(operand.block, operand.data.shape)
-    strides = operand.scale.strides if operand.scale else (0, 0)
+    row_stride, k_stride = operand.scale.strides if operand.scale else (0, 0)
+    strides = row_stride, 0 if block_k == WHOLE else k_stride
     if block_rows == WHOLE:
         return ScaleWalk(operand.data.shape[0], *strides, block_k, True)
     return ScaleWalk(block_rows, *strides, block_k, block_rows % tile_rows == 0)

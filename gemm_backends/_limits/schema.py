@@ -201,6 +201,9 @@ class RouteSpeed:
     compute: Share
     bandwidth: Share
     serial_us: Microseconds = 0  # the least time for each 1024 of K, however few the tiles
+    # With more tiles of 128 x 128 than multiprocessors, in place of `compute`: a wave's fixed time, and that
+    # for each 1024 of K.
+    wave_us: tuple[Microseconds, Microseconds] | None = None
     source: SourceName | None = None  # if not the table's
 
 

@@ -81,8 +81,9 @@ def linear(
             raise ValueError("out is given but x or bias requires a gradient; wanted no out, or torch.no_grad()")
 
     block, name = (None, mode) if isinstance(mode, str) else (mode, "")
-    arguments = (x, given, stored.data, stored.scale, stored.block, flipped, bias, block, name, precision, backend)
-    if not (is_compiling() or differentiable or active_modes() or intercepted(x, given, stored.data, bias, out)):
+    data = stored.data
+    arguments = (x, given, data, stored.scale, stored.block, flipped, bias, block, name, precision, backend)
+    if not (is_compiling() or differentiable or active_modes() or intercepted(x, given, data, bias, out)):
         result = _run(*arguments, output.shape, output.dtype, out)
         if key is not None and (kept := _runs.entries.get(_run_key(*arguments, output.shape, output.dtype, out))):
             _repeats.put(key, (kept, stored is weight._prepared))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from gemm_backends._blocks import WHOLE, Block, block_name, default_scale_dtype, grid_shape, partner_blocks
+from gemm_backends._blocks import SCALINGS, WHOLE, Block, block_name, default_scale_dtype, grid_shape, partner_blocks
 from gemm_backends._cache import Bound
 from gemm_backends._device import Device
 from gemm_backends._encodings import E4M3_OF_FAMILY
@@ -18,6 +18,8 @@ from gemm_backends._ops.quantiser import bind_quantiser, empty_result
 from gemm_backends._ops.quantize import given_scale_dtype
 from gemm_backends._plan import OperandSteps, Plan
 from gemm_backends._problem import Matrix
+from gemm_backends._rebased import norms_at
+from gemm_backends._steps import operand_steps
 from gemm_backends._stored import Stored
 
 # Wide activations are more accurate, and save a launch whose host time the predictions leave out.
@@ -33,13 +35,16 @@ class LinearPlan:
     product: Product
     seconds: float
     stacks: bool  # x's leading axes can be merged before it is quantised
+    wide: Side | None = None  # x, if a route that `quantises` may be given it
 
     def explain(self) -> Plan:
         plan = self.product.plan()
         if self.how is None:
             return dataclasses.replace(plan, notes=("x: stays wide", *plan.notes))
         note = f"x: quantise to {block_name(self.how.block)}"
-        if self._written_by_quantiser(plan):
+        if _taken_wide(plan, self.wide):
+            note = f"{note}, in the kernel that re-bases it"
+        elif self._written_by_quantiser(plan):
             plan, note = _without_a_steps(plan), f"{note}, straight into the padded layout"
         return dataclasses.replace(plan, notes=(note, *plan.notes))
 
@@ -48,14 +53,16 @@ class LinearPlan:
             wide = self.product.bind(x.device)
             return Bound(lambda x, _, *rest: wide.run(x, None, *rest), wide.lasting)
 
-        into = None
+        into = fused = None
 
         def revise(plan: Plan) -> Plan:
-            nonlocal into
-            into = self._written_by_quantiser(plan)
-            return _without_a_steps(plan) if into else plan
+            nonlocal into, fused
+            into, fused = self._written_by_quantiser(plan), _taken_wide(plan, self.wide)
+            return fused or (_without_a_steps(plan) if into else plan)
 
         bound = self.product.bind(x.device, revise)
+        if fused:
+            return Bound(bound.run, bound.lasting)
         multiply, stacks = bound.run, self.stacks
         quantise = bind_quantiser(as_matrix(x) if stacks else x, self.how, self.product.device, into)
 
@@ -84,6 +91,16 @@ def _without_a_steps(plan: Plan) -> Plan:
     return dataclasses.replace(plan, steps=dataclasses.replace(plan.steps, a=OperandSteps()))
 
 
+def _taken_wide(plan: Plan, x: Side | None) -> Plan | None:
+    """The plan with `x` in the place of its quantised form, if the route's kernel takes that as it lies."""
+    if x is None or x.copies or not plan.route.quantises or plan.steps.guard:
+        return None
+    wide, steps = operand_steps(x.operand, x.operand.data.shape, plan.adapted.a.data.shape, plan.route, None)
+    if steps.copy_data:
+        return None
+    return dataclasses.replace(plan, adapted=dataclasses.replace(plan.adapted, a=wide))
+
+
 def plan_linear(
     x: Tensor,
     activations: Block | str,
@@ -96,10 +113,11 @@ def plan_linear(
     device: Device,
 ) -> LinearPlan:
     """`activations` is a block, "none" or "auto". `input_scale` is in the compact shape, or one element."""
+    wide = Side.of(x, None, (1, WHOLE))
 
     def candidate(block: Block | None) -> LinearPlan:
         if block is None:
-            product = Product(Side.of(x, None, (1, WHOLE)), weight, flipped, output, precision, backend, device)
+            product = Product(wide, weight, flipped, output, precision, backend, device)
             return LinearPlan(None, product, product.plan().seconds, stacks=False)
 
         scale_dtype = default_scale_dtype(block) if input_scale is None else given_scale_dtype(input_scale)
@@ -110,17 +128,22 @@ def plan_linear(
         # Planned on just what `quantize` would return, so that the result has the bits of `matmul`'s.
         data, scale = empty_result((x.shape[:-1].numel(), x.shape[-1]) if stacks else x.shape, how, device, "meta")
         product = Product(Side.of(data, scale, block), weight, flipped, output, precision, backend, device)
-        seconds = product.plan().seconds + device.pass_seconds(x.numel() * (x.itemsize + 1))
+        plan, offered = product.plan(), wide if input_scale is None else None
+        seconds = plan.seconds + device.pass_seconds(x.numel() * (x.itemsize + 1))
+        if _taken_wide(plan, offered):
+            seconds -= device.pass_seconds(2 * x.numel())
         if block == (WHOLE, WHOLE) and input_scale is None:
             seconds += device.pass_seconds(x.numel() * x.itemsize)
-        return LinearPlan(how, product, seconds, stacks)
+        return LinearPlan(how, product, seconds, stacks, offered)
 
     if not isinstance(activations, str):
         return candidate(activations)
     if activations == "none" or not device.is_gpu:
         return candidate(None)
     plans, refusals = [], []
-    for block in (*partner_blocks(weight.block[::-1] if flipped else weight.block, weight.scale.dtype), None):
+    rebased = norms_at(weight.data, weight.scale, weight.block) is not None
+    shown = SCALINGS["mxfp8"] if rebased else weight.block[::-1] if flipped else weight.block
+    for block in (*partner_blocks(shown, weight.scale.dtype), None):
         try:
             plans.append(candidate(block))
         except UnsupportedError as error:

@@ -63,7 +63,7 @@ def matmul(
             return run(left.data, left.scale, right.data, right.scale, bias, out)
         except UnsupportedError:
             pass  # plan again, round what this stream lacks
-    if intercepted(left.data, left.scale, right.data, right.scale, bias, out):
+    if intercepted(left.like, left.scale, right.like, right.scale, bias, out):
         return _dispatch(a, b, bias, out_dtype, out, accumulate, precision, backend)
     output = check_matmul(a, b, bias, out_dtype, out, accumulate, precision, backend)
     if out is not None:
@@ -118,7 +118,7 @@ def describe_matmul(
 def _bind(
     a: Stored, a_flipped: bool, b: Stored, b_flipped: bool, output: Output, precision: str, backend: str | None
 ) -> Bound[Run]:
-    device = a.data.device
+    device = a.like.device
     bound = describe_matmul(a, a_flipped, b, b_flipped, output, precision, backend, describe(device)).bind(device)
     return Bound(_vendor.on_device(device, bound.run), bound.lasting)
 

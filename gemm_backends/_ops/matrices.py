@@ -10,6 +10,7 @@ from gemm_backends._blocks import WHOLE, Block, regrid
 from gemm_backends._encodings import E8M0
 from gemm_backends._layouts import is_tiled
 from gemm_backends._problem import Matrix, Operand
+from gemm_backends._rebased import norms_at
 from gemm_backends._stored import Stored
 from gemm_backends._tensor import ScaledTensor
 
@@ -23,7 +24,7 @@ def weight_storage(
     form serve one kernel for FP8 tensor cores, so a product that cannot reach it takes the scales as they were.
     """
     flipped, stored, prepared = tensor._transposed == as_weight, tensor._stored, tensor._prepared
-    if flipped or prepared is None:
+    if flipped or prepared is None or (prepared.rounded and precision == "exact"):
         return stored, flipped
     if prepared.second_form and (precision == "exact" or partner not in (E8M0, prepared.scale.dtype)):
         return stored, flipped
@@ -72,7 +73,9 @@ class Side:
             block = (height, block[1])
         copies = row_blocks is not None or not all(views_as_matrix(t) for t in (data, scale) if t is not None)
         data, scale = _flatten(data, scale, row_blocks)
-        operand = Operand(Matrix.of(data), None if scale is None else Matrix.of(scale), block)
+        if scale is None:
+            return Side(Operand(Matrix.of(data), None, block), flipped, row_blocks, copies)
+        operand = Operand(Matrix.of(data), Matrix.of(scale), block, norms_at(data, scale, block))
         return Side(operand, flipped, row_blocks, copies)
 
     def matrices(self, data: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:

@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from gemm_backends import _registry, _vendor
-from gemm_backends._blocks import Shape, default_scale_dtype, partner_blocks, round_up
+from gemm_backends._blocks import SCALINGS, Shape, default_scale_dtype, partner_blocks, round_up
 from gemm_backends._device import Device, describe
 from gemm_backends._encodings import E4M3_OF_FAMILY, as_bits, in_family
 from gemm_backends._kernels import relay
+from gemm_backends._ops.rebased_weight import Attempt, rebase_once
 from gemm_backends._plan import OperandSteps
-from gemm_backends._planner import fastest_route
-from gemm_backends._problem import Form, Matrix, Operand, Problem
+from gemm_backends._planner import native_routes
+from gemm_backends._problem import Form, Matrix, Operand, Problem, Route
+from gemm_backends._rebased import marked_rows
 from gemm_backends._reencode import Original, convert
 from gemm_backends._steps import operand_steps
 from gemm_backends._stored import Stored
@@ -50,10 +52,22 @@ def prepare_for(weight: ScaledTensor, device: Device) -> ScaledTensor:
             if remainder.bytes <= _MAX_EXTRA_SHARE * (data.nbytes + scale.nbytes):
                 data, scale, original = codes, moved, remainder
     form = Form(data.dtype, block, scale.dtype)
-    wanted, steps = _target((n, k), form, original.bytes / math.prod(leading) if original else 0, device)
-    assert wanted.scale and steps.scale_repeats  # `_target` always asks for both
+    routes, extra_bytes = _large_routes(form, device), original.bytes / math.prod(leading) if original else 0
+    route = next(route for route in routes if not route.adapts)
+    padded = (round_up(n, route.multiples[1]), round_up(k, route.multiples[2]))
+    room = _MAX_EXTRA_SHARE * math.prod(padded) - extra_bytes
+    rebases = routes[0].rebases and block == SCALINGS["mxfp8"] and not leading and device.has_triton
+    attempt = rebase_once(data, scale, padded, room, device) if rebases else Attempt(None)
+    if attempt.forms:
+        return wrap(attempt.forms[0], prepared=attempt.forms[1], original=original)
 
-    padded_data, padded_scale = (_stack(leading, matrix, data.device) for matrix in (wanted.data, wanted.scale))
+    wanted, steps = _target((n, k), padded, form, route, room)
+    assert wanted.scale and steps.scale_repeats  # `_target` always asks for both
+    held_scale = (
+        Matrix.dense(scale.dtype, (marked_rows(padded[0]), wanted.scale.shape[1])) if attempt.harmed else wanted.scale
+    )
+
+    padded_data, padded_scale = (_stack(leading, matrix, data.device) for matrix in (wanted.data, held_scale))
     if not data.is_meta:
         for index in itertools.product(*map(range, leading)):
             relay.copy_padded(data[index], padded_data[index], device)
@@ -80,21 +94,20 @@ def _stack(leading: list[int], matrix: Matrix, device: torch.device) -> Tensor:
     return torch.empty_strided((*leading, *shape), (*outer, *strides), dtype=matrix.dtype, device=device)
 
 
-def _target(shape: Shape, form: Form, extra_bytes: float, device: Device) -> tuple[Operand, OperandSteps]:
-    """How one matrix of a weight is held, beside `extra_bytes` of other things.
-
-    That suits the route which its form takes in a large product, whatever its own size.
-    """
+def _large_routes(form: Form, device: Device) -> list[Route]:
+    """A weight is prepared for a large product, whatever its own size. These are that product's, quickest first."""
     e4m3 = E4M3_OF_FAMILY[device.facts.encodings]
     partners = (Form(e4m3, block, default_scale_dtype(block)) for block in partner_blocks(*form[1:]))
-    routes = (fastest_route(Problem.nominal(partner, form), device, _registry.backends()) for partner in partners)
-    route = min(routes, key=lambda route: route.seconds)
+    problems = (Problem.nominal(partner, form) for partner in partners)
+    routes = (route for problem in problems for route in native_routes(problem, device, _registry.backends()))
+    return sorted(routes, key=lambda route: route.seconds)
 
-    padded = (round_up(shape[0], route.multiples[1]), round_up(shape[1], route.multiples[2]))
+
+def _target(shape: Shape, padded: Shape, form: Form, route: Route, room: float) -> tuple[Operand, OperandSteps]:
+    """How one matrix of a weight is held, with `room` bytes for a second form of its scales."""
     given = Operand.dense(shape, form)
     scales = route.b_scales if route.b_scales and route.b_scales.fits(given, shape) else None
     wanted, steps = operand_steps(given, shape, padded, route, scales, always_copy=True)
-    room = _MAX_EXTRA_SHARE * wanted.data.bytes - extra_bytes
     if wanted.scale and wanted.scale.bytes > room and _is_second_form(wanted, form):
         return operand_steps(given, shape, padded, route, None, always_copy=True)
     return wanted, steps

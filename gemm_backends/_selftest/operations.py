@@ -34,6 +34,7 @@ def _cases(description: Device) -> dict[str, _Case]:
         "ragged, with a bias": _Case((17, 47, 168), bias=True),
         "decode, prepared": _Case((16, 272, 640), prepared=True),
         "prefill, to float32": _Case((max(side, 272), side, 640), torch.float32),
+        "prefill, prepared": _Case((max(side, 272), side, 640), prepared=True),
         "the other encoding": _Case((16, 272, 640), foreign=True),
     }
 

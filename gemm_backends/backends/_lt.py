@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gemm_backends._blocks import WHOLE, block_name, effective_block
+from gemm_backends._blocks import WHOLE, block_name, ceil_div, effective_block
 from gemm_backends._encodings import ANY_OUTPUT_AND_BIAS, WIDE_DTYPES
 from gemm_backends._errors import UnsupportedError
 from gemm_backends.backends import PROTOCOL_VERSION, Device, Kernel, Matrix, Problem, Route
@@ -38,12 +38,13 @@ class LtBackend:
 
         flops = 2 * problem.m * problem.n * problem.k
         moved_bytes = a.data.bytes + b.data.bytes + problem.out.bytes
+        tiles = ceil_div(problem.m, 128) * ceil_div(problem.n, 128)
         offers = [
             library.route(
                 name,
                 problem,
                 (a.data.dtype, b.data.dtype),
-                device.route_seconds(self.name, name, 0, flops, moved_bytes, problem.k),
+                device.route_seconds(self.name, name, 0, flops, moved_bytes, problem.k, tiles),
             )
             for name in library.target.products
             if library.fits_scales(name, problem)

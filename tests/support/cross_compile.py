@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 import gemm_backends as gb
 from gemm_backends import _device
-from gemm_backends._kernels import relay, rescale, widen
+from gemm_backends._kernels import gemm, rebase, relay, rescale, tiles, widen
 from support.oracle import BLOCKS, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, E8M0, RECIPES, grid
 
 MATRIX_INSTRUCTION = re.compile(r"\b(?:v_mfma|v_wmma|mma\.sync|wgmma\.mma_async|tcgen05\.mma)[\w.:]*")
@@ -83,6 +83,15 @@ def cases(device):
         a, b = operands(256, "mxfp8")
         widen.bind(gb.explain_matmul(a, b).problem, device)(a.data, a.scale, b.T.data, b.T.scale)
 
+    def rebased():
+        a, b = operands(256, "mxfp8")
+        problem, w = gb.explain_matmul(a, b).problem, b.T
+        codes, tops, norms = rebase.bind_weight(problem.b, device)(w.data, w.scale)
+        rebase.shift_back(problem.b, device, codes, w.scale, w.data, tops)
+        flags = rebase.rebase_activations(problem.a, device, a.data, a.scale, norms, a.data, torch.empty(256))
+        redo = gemm.bind(problem, tiles.guarded_gemm_tiles(problem, device), device, flags_rows=True)
+        redo(a.data, a.scale, w.data, w.scale, None, torch.empty(256, 4096), flags)
+
     def rescaled():
         a, b = operands(256, "rowwise")
         sums = torch.empty(256, 4096)
@@ -102,6 +111,7 @@ def cases(device):
         "lay out": lay_out,
         "convert": convert,
         "widen": widened,
+        "rebase": rebased,
         "rescale": rescaled,
     }
 

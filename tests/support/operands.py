@@ -72,3 +72,9 @@ def far_apart(tensor, stride):
     view = torch.empty_strided(tensor.shape, (stride, 1), dtype=tensor.dtype, device=tensor.device)
     bits(view).copy_(bits(tensor))
     return view
+
+
+def held_bytes(prepared):
+    holders = (prepared._stored, prepared._prepared, prepared._original)
+    tensors = [value for holder in holders if holder for value in vars(holder).values() if torch.is_tensor(value)]
+    return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values())

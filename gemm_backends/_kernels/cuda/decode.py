@@ -1,21 +1,15 @@
 """Compiles decode.cu for a problem, and describes the problem to it."""
 
-import functools
 import struct
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 
-from gemm_backends import _nvrtc
-from gemm_backends._blocks import WHOLE, ceil_div
+from gemm_backends._blocks import WHOLE
 from gemm_backends._kernels.cuda import source
 from gemm_backends._kernels.cuda.decode_tiles import MIN_DIRECT_TOKENS, STAGE_K, Tiles, is_direct, scale_step
 from gemm_backends._kernels.tiles import scale_walk
-from gemm_backends._problem import Operand, Problem
-
-if TYPE_CHECKING:
-    from gemm_backends import _native
+from gemm_backends._problem import Problem
 
 _FILES = ("decode_shared.cuh", "decode_fetch.cuh", "decode_multiply.cuh", "decode.cu")
 _SHARED_BYTES, _RESERVED_BYTES = 228 * 1024, 1024  # of a multiprocessor, and for each block on it
@@ -36,6 +30,7 @@ class Variant:
     x_scaled: bool
     x_packed: bool
     w_packed: bool
+    w_repeated: bool  # one E8M0 scale for a row, beside four in a stage of the tokens
     w_uniform: bool  # beside FP8 tokens, all of a tile's rows have the same scales
     direct: bool  # wide products may go straight into the sums: the weight's scales are constant, or fold into it
 
@@ -44,10 +39,12 @@ class Variant:
         a, b, step = problem.a, problem.b, scale_step(problem)
         assert step is not None  # or no route was offered
         wide, x_scaled = a.data.dtype.itemsize > 1, a.scale is not None
+        repeated = step == 32 and b.has_e8m0_scales and scale_walk(b, 1).block_k == WHOLE
         return Variant(
             *(*tiles[:3], tiles.teams(problem), a.data.dtype, b.data.dtype, step, x_scaled),
-            x_packed=x_scaled if wide else _is_packed(a, problem.k),
-            w_packed=_is_packed(b, problem.k),
+            x_packed=x_scaled if wide else source.is_packed(a, problem.k),
+            w_packed=repeated or source.is_packed(b, problem.k),
+            w_repeated=repeated,
             w_uniform=not wide and step != WHOLE and scale_walk(b, tiles.rows).shared,
             direct=is_direct(problem) and tiles.tokens >= MIN_DIRECT_TOKENS,
         )
@@ -96,7 +93,7 @@ class Variant:
         """Enough to keep any more than `blocks` off a multiprocessor. What is left lets `widen_tokens` overlap."""
         return max(self._shared_bytes(self.stages), _SHARED_BYTES // (self.blocks + 1))
 
-    def text(self) -> str:
+    def function(self) -> source.Function:
         length, width, depth = self.pieces
         constants = {
             "TOKENS": self.tokens,
@@ -117,36 +114,19 @@ class Variant:
             "X_PACKED": self.x_packed,
             "W_E5M2": self.w_dtype == torch.float8_e5m2,
             "W_PACKED": self.w_packed,
+            "W_REPEATED": self.w_repeated,
             "W_UNIFORM": self.w_uniform,
         }
-        products = "".join(source.mma(tokens, self.x_dtype, self.w_dtype) for tokens in sorted({width, self.tokens}))
-        return source.assemble(constants, products, *_FILES)
+        types = (self.x_dtype if self.wide else self.w_dtype, self.x_dtype)
+        products = "".join(source.mma(tokens, *types, self.wide) for tokens in sorted({width, self.tokens}))
+        return source.Function(source.assemble(constants, products, *_FILES), "decode", self.threads, self.shared_bytes)
 
 
-def _is_packed(operand: Operand, k: int) -> bool:
-    """Whether a stage's four scales of a row can be loaded as one word."""
-    scale = operand.scale
-    return (
-        scale is not None
-        and (scale.dtype.itemsize, scale_walk(operand, 1).block_k, scale.strides[1]) == (1, 32, 1)
-        and not (scale.alignment % 4 or scale.strides[0] % 4 or ceil_div(k, 32) % 4)
-    )
-
-
-@functools.cache
-def _kernel(variant: Variant, device_index: int) -> "_native.Kernel":
-    from gemm_backends import _native
-
-    return _native.Kernel(_nvrtc.cubin(variant.text()), "decode", device_index, variant.threads, variant.shared_bytes)
-
-
-def bind(problem: Problem, tiles: Tiles, device: torch.device) -> "_native.Launch":
+def bind(problem: Problem, tiles: Tiles, device: torch.device) -> source.Run:
     """It takes the addresses of a and b, of their scales, of the bias and of the output.
 
     The operands' addresses and row strides must be multiples of 16 bytes. Raises RuntimeError if it cannot be loaded.
     """
-    from gemm_backends import _native
-
     variant, out, bias = Variant.of(problem, tiles), problem.out, problem.bias
     constants, boxes = b"", []
     tile_tokens = tiles.used_tokens(problem)
@@ -161,4 +141,4 @@ def bind(problem: Problem, tiles: Tiles, device: torch.device) -> "_native.Launc
         *(*out.strides, bias.strides[1] if bias else 0, problem.m, problem.n, problem.k, tile_tokens, tiles.splits),
         *(*types, problem.accumulate, in_fours, problem.gain),
     )
-    return _native.Launch(_kernel(variant, device.index), tiles.count(problem), tiles.splits, boxes, constants)
+    return source.launch(variant.function(), device, tiles.count(problem), constants, tiles.splits, boxes)

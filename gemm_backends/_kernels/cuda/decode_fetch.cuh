@@ -3,8 +3,9 @@
 // More fetching warps than stages could lap one another, which a barrier's parity would not show.
 constexpr int kFetchers = STAGES < 4 ? STAGES : 4;
 
-// Loads one operand's scales for a warp's stage, a row to a lane. kPacked: a stage's four are one aligned word.
-template <int kCount, bool kPacked>
+// Loads one operand's scales for a warp's stage, a row to a lane. kPacked: a stage's four are one aligned word, or, if
+// kRepeated, the row's only byte four times.
+template <int kCount, bool kPacked, bool kRepeated = false>
 struct ScaleFetcher {
   static constexpr int kEach = (kCount + 31) / 32;
   const Scales& scales;
@@ -13,13 +14,17 @@ struct ScaleFetcher {
 
   __device__ ScaleFetcher(const void* base, const Scales& scales, int first, int count) : scales(scales) {
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) rows[i] = scales.of_row(base, first + place(i), count);
+    for (int i = 0; i < kEach; ++i) {
+      rows[i] = scales.of_row(base, first + place(i), count);
+      if (kRepeated) loaded[i][0] = 0x01010101u * *rows[i];
+    }
   }
 
   static __device__ int place(int i) { return (32 * i + threadIdx.x % 32) % kCount; }
   static __device__ bool stores() { return threadIdx.x % 32 < kCount; }
 
   __device__ void load(int stage, int k) {
+    if (kRepeated) return;
 #pragma unroll
     for (int step = 0; step < (kPacked ? 1 : kSteps); ++step) {
       const i64 index = kPacked ? i64{stage} * kSteps * scales.k_stride
@@ -68,7 +73,7 @@ struct ScaleFetcher {
   }
 };
 
-using WeightScales = ScaleFetcher<W_UNIFORM ? 1 : kRows, W_PACKED>;
+using WeightScales = ScaleFetcher<W_UNIFORM ? 1 : kRows, W_PACKED, W_REPEATED>;
 using TokenScales = ScaleFetcher<TOKENS, X_PACKED>;
 
 inline __device__ void store_scales(const WeightScales& w, const TokenScales& x, StageScales& target) {
@@ -87,7 +92,7 @@ inline __device__ void store_scales(const WeightScales& w, const TokenScales& x,
   for (int i = 0; i < TokenScales::kEach * kSteps; ++i) {
     const int step = i % kSteps;
     const float value = x_values[i / kSteps].at[step] * (W_UNIFORM ? w_values[0].at[step] : 1);
-    if (x.stores()) target.x[step][token_place(x.place(i / kSteps))] = value;
+    if (x.stores()) target.x[step][column_place(x.place(i / kSteps))] = value;
   }
 }
 

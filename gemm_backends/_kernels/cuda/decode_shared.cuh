@@ -21,17 +21,6 @@ struct Arguments {
   float gain;
 };
 
-// Neighbours that one instruction loads or stores.
-template <int kCount>
-struct alignas(4 * kCount) Floats {
-  float at[kCount];
-};
-
-// A thread needs the scales of two tokens in every eight. They are stored so that it gets four at a time.
-inline __device__ int token_place(int token) {
-  return token / 16 * 16 + token % 8 / 2 * 4 + token % 16 / 8 * 2 + token % 2;
-}
-
 // A stage's scales, if they change along K. If W_UNIFORM, the weight's are multiplied into the tokens'.
 struct alignas(16) StageScales {
   Floats<kSteps> w[kRows];

@@ -13,6 +13,29 @@ struct alignas(64) TensorMap {
 
 inline __device__ u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+inline __device__ u32 address_in_block(const void* local, u32 rank) {
+  u32 remote;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(shared_address(local)), "r"(rank));
+  return remote;
+}
+
+// True in one thread of the warp, always the same.
+inline __device__ bool elected() {
+  u32 chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, ~0; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}
+
+// Moves registers between a block's warpgroups.
+template <int kCount>
+inline __device__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+template <int kCount>
+inline __device__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
 // Keeps the compiler from working a value out again in a loop, where it would wait for special registers.
 inline __device__ int kept(int value) { return __shfl_sync(~0u, value, threadIdx.x); }
 // The same, and shows it that the whole warp has this value.
@@ -38,6 +61,14 @@ struct Barrier {
   __device__ void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
+  // Arrives when this thread's `copy_word`s have landed.
+  __device__ void arrive_once_copied() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  // At the same barrier of a block of the cluster.
+  __device__ void arrive_at(u32 rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(this, rank)) : "memory");
+  }
   __device__ void arrive_expecting(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
@@ -61,12 +92,44 @@ inline __device__ void fetch(u32 target, const TensorMap& map, int row, int byte
                : "r"(target), "l"(&map), "r"(byte), "r"(row), "r"(shared_address(&landed))
                : "memory");
 }
+// The same, to this place and this barrier in each of the cluster's first `blocks`.
+inline __device__ void fetch_for_all(u32 target, const TensorMap& map, int row, int byte, Barrier& landed, int blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3}], [%4], %5;"
+      :
+      : "r"(target), "l"(&map), "r"(byte), "r"(row), "r"(shared_address(&landed)), "h"(u16((1 << blocks) - 1))
+      : "memory");
+}
 // Only as far as the L2 cache, which stays coherent, so that this may come before `wait_for_previous_kernel`.
 inline __device__ void prefetch(const TensorMap& map, int row, int byte) {
   asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(byte), "r"(row));
 }
 inline __device__ void prefetch(const u8* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 inline __device__ void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+inline __device__ void copy_word(void* target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source) : "memory");
+}
+
+// Copies a box the other way, without what lies outside the tensor. Each of its writers must `publish_box` first.
+inline __device__ void send(const TensorMap& map, int row, int byte, u32 source) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3]; cp.async.bulk.commit_group;"
+               :
+               : "l"(&map), "r"(byte), "r"(row), "r"(source)
+               : "memory");
+}
+inline __device__ void publish_box() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Until this thread's boxes have been read.
+inline __device__ void wait_for_send() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// A warp stores 16 rows of 32 bytes, as the matrix unit holds them. Lane i names half i / 16 of row i % 16.
+inline __device__ void store_fragment(u32 target, const u32 (&words)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(target), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
 
 // Brings the whole line into the L2 cache, for a caller that will soon want the words that follow.
 inline __device__ u32 load_ahead(const u32* address) {
@@ -113,12 +176,10 @@ inline __device__ void cluster_sync() {
 #endif
 }
 inline __device__ float4 load_from_block(const float* local, u32 rank) {
-  u32 remote;
   float4 v;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(shared_address(local)), "r"(rank));
   asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
                : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
-               : "r"(remote)
+               : "r"(address_in_block(local, rank))
                : "memory");
   return v;
 }

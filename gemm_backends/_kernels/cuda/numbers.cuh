@@ -49,6 +49,15 @@ inline __device__ void store_wide(void* base, int type, i64 index, float value) 
   }
 }
 
+inline __device__ float2 unpack(int type, u32 pair) {
+  if (type != kFloat16) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
+  float2 v;
+  asm("{ .reg .b16 x, y; mov.b32 {x, y}, %2; cvt.f32.f16 %0, x; cvt.f32.f16 %1, y; }"
+      : "=f"(v.x), "=f"(v.y)
+      : "r"(pair));
+  return v;
+}
+
 // Two FP8 codes as a 16-bit type, exactly.
 template <bool kE5m2, int kType>
 inline __device__ u32 widen_pair(u16 codes) {

@@ -1,59 +1,116 @@
-"""Puts CUDA kernels together from this folder's files, and describes scales to them."""
+"""Puts CUDA kernels together from this folder's files, loads them, and describes scales to them."""
 
+import functools
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from gemm_backends._blocks import WHOLE
+from gemm_backends import _nvrtc
+from gemm_backends._blocks import WHOLE, ceil_div
 from gemm_backends._kernels.tiles import scale_walk
 from gemm_backends._problem import Operand
+
+if TYPE_CHECKING:
+    from gemm_backends import _native
+
+Run = Callable[[tuple[int, ...], int], None]  # takes addresses and a stream
 
 PTX_TYPES = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2", torch.bfloat16: "bf16", torch.float16: "f16"}
 WIDE_TYPES = (torch.bfloat16, torch.float16, torch.float32)  # as numbers.cuh counts them
 _HEADERS = ("hopper.cuh", "numbers.cuh", "scales.cuh")
 
 
-def assemble(constants: Mapping[str, int], generated: str, *files: str) -> str:
+class Function(NamedTuple):
+    text: str
+    name: str
+    threads: int
+    shared_bytes: int = 0
+
+
+def launch(
+    function: Function,
+    device: torch.device,
+    blocks: int,
+    constants: bytes,
+    cluster: int = 1,
+    boxes: Sequence[tuple[int, int, int, int]] = (),
+) -> Run:
+    """See native/launch.h. Raises RuntimeError if the function cannot be compiled or loaded."""
+    from gemm_backends import _native
+
+    return _native.Launch(_loaded(function, device.index), blocks, cluster, boxes, constants).run
+
+
+@functools.cache
+def _loaded(function: Function, device_index: int) -> "_native.Kernel":
+    from gemm_backends import _native
+
+    text, name, threads, shared_bytes = function
+    return _native.Kernel(_nvrtc.cubin(text), name, device_index, threads, shared_bytes)
+
+
+@functools.cache
+def _read(name: str) -> str:
+    return Path(__file__).with_name(name).read_text()
+
+
+def assemble(constants: Mapping[str, float], generated: str, *files: str) -> str:
     """One text, since NVRTC is given no folder to look in."""
-    headers, body = (
-        "".join(Path(__file__).with_name(name).read_text() for name in names) for names in (_HEADERS, files)
-    )
-    return "".join(f"#define {name} {int(value)}\n" for name, value in constants.items()) + headers + generated + body
+    headers, body = ("".join(map(_read, names)) for names in (_HEADERS, files))
+    return "".join(_define(*constant) for constant in constants.items()) + headers + generated + body
 
 
-def mma(tokens: int, x_dtype: torch.dtype, w_dtype: torch.dtype) -> str:
-    """A function for `sums = weights @ tokens`, or `+=` if `add`. Each register must be named in its instruction.
+def _define(name: str, value: float) -> str:
+    return f"#define {name} {value!r}f\n" if isinstance(value, float) else f"#define {name} {int(value)}\n"
 
-    Beside 16-bit tokens the weights are in registers, already in the tokens' type.
+
+def mma(columns: int, left: torch.dtype, right: torch.dtype, in_registers: bool) -> str:
+    """A function for `sums = left @ right`, or `+=` if `add`. Each register must be named in its instruction.
+
+    `left` has 64 rows, and is a descriptor unless it is `in_registers`. It must be if the types have 16 bits.
     """
-    count, x = tokens // 2, PTX_TYPES[x_dtype]
-    descriptors = {"x": count + 2}
-    if x_dtype.itemsize > 1:
-        shape, parameter, tail = f"k16.f32.{x}.{x}", "const u32 (&w)[4]", ", 0"
-        inputs = [f'"r"(w[{i}])' for i in range(4)]
-        weights = "{" + ", ".join(f"%{count + 3 + i}" for i in range(4)) + "}"
+    count = columns // 2
+    depth, tail = (16, ", 0") if right.itemsize > 1 else (32, "")
+    descriptors = {"right": count + 2}
+    if in_registers:
+        parameter, inputs = "const u32 (&left)[4]", [f'"r"(left[{i}])' for i in range(4)]
+        operand = "{" + ", ".join(f"%{count + 3 + i}" for i in range(4)) + "}"
     else:
-        shape, parameter, tail = f"k32.f32.{PTX_TYPES[w_dtype]}.{x}", "u32 w", ""
-        inputs, weights, descriptors["w"] = ['"r"(w)'], "w", count + 3
+        parameter, inputs, operand, descriptors["left"] = "u32 left", ['"r"(left)'], "left", count + 3
     setup = "".join(
         f".reg .b64 {name}; mov.b64 {name}, {{%{low}, %{count + 1}}}; " for name, low in descriptors.items()
     )
     sums = ", ".join(f"%{i}" for i in range(count))
     outputs = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
-    instruction = f"wgmma.mma_async.sync.aligned.m64n{tokens}{shape} {{{sums}}}, {weights}, x"
+    shape = f"m64n{columns}k{depth}.f32.{PTX_TYPES[left]}.{PTX_TYPES[right]}"
+    instruction = f"wgmma.mma_async.sync.aligned.{shape} {{{sums}}}, {operand}, right"
     return f"""
-        inline __device__ void mma(float (&sums)[{count}], {parameter}, u32 tokens, int add) {{
+        inline __device__ void mma(float (&sums)[{count}], {parameter}, u32 right, int add) {{
           asm volatile("{{ .reg .pred p; setp.ne.s32 p, %{count}, 0; {setup}{instruction}, p, 1, 1{tail}; }}"
-              : {outputs} : "r"(add), "n"(kSwizzledRows), "r"(tokens), {", ".join(inputs)});
+              : {outputs} : "r"(add), "n"(kSwizzledRows), "r"(right), {", ".join(inputs)});
         }}
     """
 
 
+def is_packed(operand: Operand, k: int) -> bool:
+    """Whether a stage's four scales of a row can be loaded as one word."""
+    scale = operand.scale
+    return (
+        scale is not None
+        and (scale.dtype.itemsize, scale_walk(operand, 1).block_k, scale.strides[1]) == (1, 32, 1)
+        and not (scale.alignment % 4 or scale.strides[0] % 4 or ceil_div(k, 32) % 4)
+    )
+
+
+def steps_per_block(operand: Operand, step: int) -> int:
+    block_k = scale_walk(operand, 1).block_k
+    return 2**31 - 1 if block_k == WHOLE else block_k // step
+
+
 def scales_struct(operand: Operand, step: int) -> bytes:
     """The `Scales` of scales.cuh."""
-    walk = scale_walk(operand, 1)
-    steps_per_block = 2**31 - 1 if walk.block_k == WHOLE else walk.block_k // step
-    is_e8m0 = operand.scale is not None and operand.scale.dtype.itemsize == 1
-    return struct.pack("3q2i", walk.row_stride, walk.k_stride, walk.block_rows, steps_per_block, is_e8m0)
+    walk, steps = scale_walk(operand, 1), steps_per_block(operand, step)
+    return struct.pack("3q2i", walk.row_stride, walk.k_stride, walk.block_rows, steps, operand.has_e8m0_scales)

@@ -1,13 +1,10 @@
 """Widens MXFP8 activations to BF16 for the decode kernel. See widen_tokens.cu."""
 
 import dataclasses
-import functools
 import struct
-from typing import TYPE_CHECKING
 
 import torch
 
-from gemm_backends import _nvrtc
 from gemm_backends._blocks import ceil_div, round_up
 from gemm_backends._device import Device
 from gemm_backends._encodings import E8M0
@@ -15,17 +12,13 @@ from gemm_backends._kernels.cuda import source
 from gemm_backends._kernels.cuda.decode_tiles import STAGE_K, scale_step
 from gemm_backends._problem import Matrix, Operand, Problem
 
-if TYPE_CHECKING:
-    from gemm_backends import _native
-
 _STEP = 32
 _THREADS, _TOKENS = 128, 16  # of a block
 _LATENCY_US, _BANDWIDTH_SHARE = 0.8, 0.61  # fitted on an H100 SXM, with the decode kernel overlapping it
 
 
 def applies(problem: Problem) -> bool:
-    scales = (problem.a.scale, problem.b.scale)
-    return all(scale is not None and scale.dtype == E8M0 for scale in scales) and scale_step(problem) == _STEP
+    return problem.a.has_e8m0_scales and problem.b.has_e8m0_scales and scale_step(problem) == _STEP
 
 
 def widened(problem: Problem) -> Problem:
@@ -50,22 +43,13 @@ def block_count(problem: Problem) -> int:
     return ceil_div(problem.m, _TOKENS) * ceil_div(problem.k, STAGE_K)
 
 
-def text(dtype: torch.dtype) -> str:
+def function(dtype: torch.dtype) -> source.Function:
     constants = {"THREADS": _THREADS, "TOKENS": _TOKENS, "X_E5M2": dtype == torch.float8_e5m2}
-    return source.assemble(constants, "", "widen_tokens.cu")
+    return source.Function(source.assemble(constants, "", "widen_tokens.cu"), "widen_tokens", _THREADS)
 
 
-@functools.cache
-def _kernel(dtype: torch.dtype, device_index: int) -> "_native.Kernel":
-    from gemm_backends import _native
-
-    return _native.Kernel(_nvrtc.cubin(text(dtype)), "widen_tokens", device_index, _THREADS, 0)
-
-
-def bind(problem: Problem, device: torch.device) -> "_native.Launch":
+def bind(problem: Problem, device: torch.device) -> source.Run:
     """It takes the addresses of `a`'s data and scales, then of the two results. Raises RuntimeError if it cannot."""
-    from gemm_backends import _native
-
     a = problem.a
     constants = source.scales_struct(a, _STEP) + struct.pack("q2i", a.data.strides[0], problem.m, problem.k)
-    return _native.Launch(_kernel(a.data.dtype, device.index), block_count(problem), 1, (), constants)
+    return source.launch(function(a.data.dtype), device, block_count(problem), constants)

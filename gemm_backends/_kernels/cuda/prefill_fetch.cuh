@@ -1,0 +1,123 @@
+// The prefill kernel's fetching warpgroup. Each of its instructions delays the multiplying warp that shares its
+// scheduler, and with it a whole warpgroup, so the work is spread evenly: a thread has one row and two columns.
+
+constexpr int kShare = kColumns / CLUSTER;  // of the weight, which a block fetches for its whole cluster
+
+inline __device__ void fetch_tiles(const Arguments& a, const Schedule& tile, int stage, Shared& shared, int slot) {
+  const int first = blockIdx.x % CLUSTER * kShare, byte = stage * kStageK;
+  const u32 x = shared_address(shared.tiles[slot]), w = x + kXTile + first * kStageK;
+  Barrier& full = shared.full[slot];
+  full.arrive_expecting(kTiles);
+  fetch(x, a.x, tile.row, byte, full);
+  if (CLUSTER > 1) {
+    fetch_for_all(w, a.w, tile.column + first, byte, full, CLUSTER);
+  } else {
+    fetch(w, a.w, tile.column, byte, full);
+  }
+}
+
+// One row's scales, of which each serves kStepsEach steps. float32 ones are copied with no wait and no register.
+// kPacked: a stage's four E8M0 scales are one aligned word.
+template <int kStepsEach, bool kE8m0, bool kPacked>
+struct ScaleFetcher {
+  const u8* source;
+  u32 bytes[kPacked ? 1 : kSteps];
+
+  // Steps past the end of K read the last one's scale.
+  __device__ const u8* take(const Scales& scales, int stage, int step, int k) {
+    const u8* now = source;
+    const u32 next = stage * kSteps + step + 1;
+    if (next % kStepsEach == 0 && (kSteps == 1 || next * SCALE_STEP < k)) source += scales.k_stride * (kE8m0 ? 1 : 4);
+    return now;
+  }
+
+  __device__ void load(const Scales& scales, int stage, int k) {
+    if (kPacked) bytes[0] = reinterpret_cast<const u32*>(source)[stage];
+#pragma unroll
+    for (int step = 0; kE8m0 && !kPacked && step < kSteps; ++step) bytes[step] = *take(scales, stage, step, k);
+  }
+
+  template <int kRoom>
+  __device__ void store(const Scales& scales, int stage, int k, float (&target)[kSteps][kRoom], int place) {
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      if (kE8m0) {
+        target[step][place] = from_e8m0(kPacked ? bytes[0] >> 8 * step & 0xFF : bytes[step]);
+      } else {
+        copy_word(&target[step][place], take(scales, stage, step, k));
+      }
+    }
+  }
+};
+
+inline __device__ bool needs_finishing(const Arguments& a) { return !W_SPAN || a.bias || a.gain != 1; }
+
+inline __device__ void fetch_finishing(const Arguments& a, const Schedule& tile, int own, Finishing& target) {
+  bool moderate = true;
+  auto scale = [&](const void* base, const Scales& scales, int row, int rows) {
+    const float value = scales.value(scales.load(scales.of_row(base, row, rows), 0));
+    moderate &= fabsf(value) >= 0x1p-63f && fabsf(value) <= 0x1p63f;
+    return value;
+  };
+  const float x = ALONG_K ? 1 : scale(a.x_scale, a.x_scales, tile.row + own, a.m);
+  float w[2], bias[2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const int column = min(tile.column + own + i * kFetchers, a.n - 1);
+    w[i] = W_SPAN ? 1 : scale(a.w_scale, a.w_scales, column, a.n);
+    bias[i] = a.bias ? load_wide(a.bias, a.bias_type, column * a.bias_stride) : 0;
+  }
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const int place = column_place(own) + i * kFetchers;
+    target.w[place] = w[i], target.bias[place] = bias[i];
+  }
+  target.x[own] = x;
+  moderate = __all_sync(~0u, moderate);
+  if (own % 32 == 0) target.moderate[own / 32] = moderate;
+}
+
+inline __device__ void fetch_stages(const Arguments& a, Schedule tile, Shared& shared) {
+  constexpr int kEach = (kSpans + kFetchers - 1) / kFetchers;
+  const int own = kept(threadIdx.x - kConsumers), warp = uniform(own / 32);
+  // Columns that share scales are left to the last warp, as the first has the tiles.
+  const int span = W_SPAN == 1 ? own : kFetchers - 1 - own, place = kept(W_SPAN == 1 ? column_place(own) : span);
+  const int stages = uniform(ALONG_K || warp == 0 ? a.stages() : 0);
+  Turn turn;
+  for (u32 parity = 0; tile.next(); parity ^= 1) {
+    ScaleFetcher<X_STEPS, X_E8M0, X_PACKED> x{a.x_scales.of_row(a.x_scale, tile.row + own, a.m)};
+    ScaleFetcher<W_STEPS, W_E8M0, W_PACKED> w[2];
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      w[i].source = a.w_scales.of_row(a.w_scale, tile.column + (span + i * kFetchers) * W_SPAN, a.n);
+    }
+#pragma unroll 1
+    for (int stage = 0; stage < stages; ++stage, turn.advance()) {
+      auto for_each = [&](auto visit) {
+#pragma unroll
+        for (int i = 0; i < kEach; ++i) {
+          if (span + i * kFetchers < kSpans) visit(w[i], place + i * kFetchers);
+        }
+      };
+      if (ALONG_K) x.load(a.x_scales, stage, a.k);
+      for_each([&](auto& column, int) { column.load(a.w_scales, stage, a.k); });
+      shared.empty[turn.slot].wait(turn.parity ^ 1);
+      if (warp == 0 && elected()) fetch_tiles(a, tile, stage, shared, turn.slot);
+      if (!ALONG_K) continue;
+      StageScales& target = shared.scales[turn.slot];
+      x.store(a.x_scales, stage, a.k, target.x, own);
+      for_each([&](auto& column, int at) { column.store(a.w_scales, stage, a.k, target.w, at); });
+      if (kCopiesScales) shared.full[turn.slot].arrive_once_copied();
+      if (kStoresScales) shared.full[turn.slot].arrive();
+    }
+    if (needs_finishing(a)) {
+      shared.finishing_empty.wait(parity ^ 1);
+      fetch_finishing(a, tile, own, shared.finishing);
+      shared.finishing_full.arrive();
+    }
+  }
+  // The other blocks must be done with this one's barriers before it ends.
+  for (int i = 0; CLUSTER > 1 && warp == 0 && i < STAGES; ++i, turn.advance()) {
+    shared.empty[turn.slot].wait(turn.parity ^ 1);
+  }
+}

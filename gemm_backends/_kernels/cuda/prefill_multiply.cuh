@@ -1,0 +1,70 @@
+// The prefill kernel's two multiplying warpgroups, each with WIDTH columns of the tile.
+//
+// FP8 sums are narrow, and scales may change, so a stage is cut into pieces, SCALE_STEP of K by 64 rows, whose partial
+// sums are scaled and join the float32 ones. While one warpgroup does that, the other has the matrix unit. That hides
+// one instruction for each sum. A second, as for a scale in each column, costs about two cycles however it is arranged.
+
+constexpr int kSums = WIDTH / 2, kMmas = SCALE_STEP / 32;
+using Sums = float[2][kSums];
+
+// In each half, a thread's sums are for rows `row` and `row + 8`, and two columns in every eight, from `2 * pair` on.
+struct Place {
+  const int warp = uniform(threadIdx.x / 32), first_column = warp / 4 * WIDTH;
+  const int row = kept(threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4), pair = kept(threadIdx.x % 4);
+
+  // The values of this thread's four columns among 16, from a list in the order of `column_place`.
+  __device__ Floats<4> columns(const float* list, int sixteen) const {
+    return reinterpret_cast<const Floats<4>*>(list + first_column)[4 * sixteen + pair];
+  }
+};
+
+// Which of those four, and which of the two rows, a sum is for.
+inline __device__ constexpr int column_of(int sum) { return sum % 8 / 4 * 2 + sum % 2; }
+inline __device__ constexpr int row_of(int sum) { return sum % 4 / 2; }
+
+// Every thread arrives, since compute-sanitizer does not follow an arrival on behalf of a warp.
+inline __device__ void release(Barrier& empty) {
+  empty.arrive();
+  if (CLUSTER > 1 && elected()) empty.arrive_at(blockIdx.x % CLUSTER ^ 1);
+}
+
+inline __device__ void add_stage(Shared& shared, int slot, u32 first_tile, const Place& place, Sums& sums) {
+  constexpr int kShared = W_SPAN > 1 ? WIDTH / W_SPAN : 1;  // scales of the weight, if columns share them
+  constexpr int kEarly = 2;  // sixteens of columns whose own scales are loaded while the product runs
+  const StageScales& scales = shared.scales[slot];
+  const u32 x_tile = first_tile + slot * (kTiles / 16), w_tile = x_tile + (kXTile + place.first_column * 128) / 16;
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) {
+    float x[4] = {1, 1, 1, 1}, w[kShared] = {1};
+    Floats<4> own[WIDTH / 16];
+#pragma unroll
+    for (int i = 0; ALONG_K && i < 4; ++i) x[i] = scales.x[step][place.row + i / 2 * 64 + i % 2 * 8];
+#pragma unroll
+    for (int i = 0; W_SPAN > 1 && i < kShared; ++i) w[i] = scales.w[step][place.warp / 4 * kShared + i];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const bool last = step == kSteps - 1 && half == 1;
+      float partial[kSums];
+      mma_begin();
+#pragma unroll
+      for (int i = 0; i < kMmas; ++i) {
+        const int along = (step * kMmas + i) * 32 / 16;
+        mma(partial, x_tile + half * 64 * 128 / 16 + along, w_tile + along, i);
+      }
+      mma_commit();
+#pragma unroll
+      for (int i = 0; W_SPAN == 1 && half == 0 && i < kEarly; ++i) own[i] = place.columns(scales.w[step], i);
+      mma_wait(0);
+      pin(partial);
+      if (last && W_SPAN != 1) release(shared.empty[slot]);
+#pragma unroll
+      for (int i = 0; i < kSums; ++i) {
+        if (W_SPAN == 1 && i % 8 == 0 && i / 8 >= kEarly) own[i / 8] = place.columns(scales.w[step], i / 8);
+        const float w_scale = W_SPAN == 1 ? own[i / 8].at[column_of(i)] : w[i / (kSums / kShared)];
+        sums[half][i] += partial[i] * (x[2 * half + row_of(i)] * w_scale);
+        pin(sums[half][i]);
+      }
+      if (last && W_SPAN == 1) release(shared.empty[slot]);
+    }
+  }
+}

@@ -1,0 +1,99 @@
+// What the parts of the prefill kernel agree on: its arguments, its shared memory, and the order of the tiles.
+//
+// prefill.py supplies the constants in capitals, and `mma` for their shape and types.
+
+constexpr int kRows = 128, kColumns = 2 * WIDTH;  // of a tile of the output
+constexpr int kConsumers = 256, kFetchers = 128, kThreads = kConsumers + kFetchers;
+constexpr int kStageK = 128, kSteps = kStageK / SCALE_STEP;
+constexpr int kXTile = kRows * kStageK, kTiles = kXTile + kColumns * kStageK;
+// W_SPAN neighbouring columns share a scale. It is 0 if the weight's scales wait for the end of the tile.
+constexpr int kSpans = W_SPAN ? kColumns / (W_SPAN ? W_SPAN : 1) : 0;
+// float32 scales are copied to shared memory, and E8M0 ones converted and stored.
+constexpr bool kCopiesScales = ALONG_K && (!X_E8M0 || (W_SPAN && !W_E8M0));
+constexpr bool kStoresScales = ALONG_K && (X_E8M0 || (W_SPAN && W_E8M0));
+constexpr int kBoxBytes = 16 * 128;  // a warp's rows of 64 columns, on their way out
+
+enum Rows { kAll, kUnflagged, kFlagged };
+
+struct Arguments {
+  TensorMap x, w;
+#if IN_BOXES
+  TensorMap boxes;
+#endif
+  const void *x_scale, *w_scale, *bias;
+  void* out;
+  const u8* flags;  // one for every FLAG_ROWS rows
+  Scales x_scales, w_scales;
+  i64 out_m_stride, out_n_stride, bias_stride;
+  int m, n, k, bias_type;
+  float gain;
+
+  __device__ int stages() const { return (k - 1) / kStageK + 1; }
+  __device__ int flag_count() const { return (m - 1) / FLAG_ROWS + 1; }
+};
+
+struct alignas(16) StageScales {
+  float x[kSteps][kRows], w[kSteps][W_SPAN == 1 ? kColumns : 16];
+};
+
+// What is applied once to a tile's sums. The columns are in the order of `column_place`.
+struct alignas(16) Finishing {
+  float x[kRows], w[2 * kFetchers], bias[2 * kFetchers];
+  int moderate[kFetchers / 32];  // whether the product of any two of these scales is a normal number
+};
+
+struct Shared {
+  u8 tiles[STAGES][kTiles];
+#if IN_BOXES
+  u8 boxes[kConsumers / 32][kBoxBytes];
+#endif
+  StageScales scales[STAGES];
+  Finishing finishing;
+  Barrier full[STAGES], empty[STAGES], finishing_full, finishing_empty;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES, "prefill.py must allow for all of this");
+
+// A place in the ring of stages, which runs on from tile to tile.
+struct Turn {
+  int slot = 0;
+  u32 parity = 0;  // of the lap
+
+  __device__ void advance() {
+    if (++slot == STAGES) slot = 0, parity ^= 1;
+  }
+};
+
+// A block's tiles, one after another. Every warp keeps its own copy, and all that they know of a tile is here.
+//
+// A cluster takes a band of rows, whose blocks share the weight. Tiles run down a stripe of bands before they move on
+// to the next columns, so that those under way at one time need few rows of either operand.
+struct Schedule {
+  static constexpr int kBand = CLUSTER * kRows, kStripe = 2048 / kBand;
+  const Arguments& a;
+  const bool any_flag;
+  int index = int(blockIdx.x / CLUSTER) - int(gridDim.x / CLUSTER);
+  int row, column;
+
+  __device__ Schedule(const Arguments& a, bool any_flag) : a(a), any_flag(any_flag) {}
+
+  __device__ bool next() {
+    const u32 down = (a.m - 1) / kBand + 1, across = (a.n - 1) / kColumns + 1;
+    while ((index += gridDim.x / CLUSTER) < down * across) {
+      const u32 top = index / (kStripe * across) * kStripe, height = min(kStripe, down - top);
+      const u32 place = index - top * across, band = top + place % height;
+      row = band * kBand + blockIdx.x % CLUSTER * kRows, column = place / height * kColumns;
+      if (ROWS == kAll || is_flagged(band) == (ROWS == kFlagged)) return true;
+    }
+    return false;
+  }
+
+  __device__ bool is_flagged(int band) const {
+    if (!any_flag) return false;
+    bool found = false;
+#pragma unroll
+    for (int i = 0; i < kBand / FLAG_ROWS; i += 32) {
+      found |= a.flags[min(band * (kBand / FLAG_ROWS) + i + int(threadIdx.x % 32), a.flag_count() - 1)];
+    }
+    return __any_sync(~0u, found);
+  }
+};

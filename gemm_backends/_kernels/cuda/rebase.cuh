@@ -1,0 +1,100 @@
+// What the re-basing kernels share. docs/mxfp8.md has the method and the bound on its error.
+
+constexpr int kCodes = 16;  // that a thread takes of a row at one time: half a block
+
+template <int kCount>
+struct Words {
+  u32 at[4 * kCount] = {};
+
+  __device__ void load(const void* source) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const uint4 four = static_cast<const uint4*>(source)[i];
+      at[4 * i] = four.x, at[4 * i + 1] = four.y, at[4 * i + 2] = four.z, at[4 * i + 3] = four.w;
+    }
+  }
+};
+
+inline __device__ float power_of_two(u32 byte) { return __uint_as_float(byte << 23); }
+
+#if E5M2
+#define FP8_PAIR "e5m2x2"
+#else
+#define FP8_PAIR "e4m3x2"
+#endif
+
+// A word's four codes as two pairs of float16, and back. Spelled a word at a time, these need no shifts.
+inline __device__ uint2 widen(u32 codes) {
+  uint2 pairs;
+  asm("{ .reg .b16 x, y; mov.b32 {x, y}, %2; cvt.rn.f16x2." FP8_PAIR " %0, x; cvt.rn.f16x2." FP8_PAIR " %1, y; }"
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(codes));
+  return pairs;
+}
+inline __device__ u32 narrow(uint2 pairs) {
+  u32 codes;
+  asm("{ .reg .b16 x, y; cvt.rn.satfinite." FP8_PAIR ".f16x2 x, %1; cvt.rn.satfinite." FP8_PAIR
+      ".f16x2 y, %2;"
+      "  mov.b32 %0, {x, y}; }"
+      : "=r"(codes)
+      : "r"(pairs.x), "r"(pairs.y));
+  return codes;
+}
+inline __device__ u32 narrow(const Floats<4>& values, float factor) {
+  u32 codes;
+  asm("{ .reg .b16 x, y; cvt.rn.satfinite." FP8_PAIR ".f32 x, %2, %1; cvt.rn.satfinite." FP8_PAIR
+      ".f32 y, %4, %3;"
+      "  mov.b32 %0, {x, y}; }"
+      : "=r"(codes)
+      : "f"(values.at[0] * factor), "f"(values.at[1] * factor), "f"(values.at[2] * factor), "f"(values.at[3] * factor));
+  return codes;
+}
+inline __device__ Floats<4> as_floats(uint2 pairs) {
+  const float2 x = unpack(kFloat16, pairs.x), y = unpack(kFloat16, pairs.y);
+  return {x.x, x.y, y.x, y.y};
+}
+
+using Codes = Words<1>;
+
+inline __device__ bool are_zero(const Codes& c) { return !((c.at[0] | c.at[1] | c.at[2] | c.at[3]) & 0x7F7F7F7F); }
+inline __device__ uint4 joined(const Codes& c) { return {c.at[0], c.at[1], c.at[2], c.at[3]}; }
+
+// Moves codes from under `scale` to under `top`, and calls `keep(place, new value)` for each. If any had to be rounded,
+// which is rare, it first calls `lose(place, difference)` for each.
+template <typename Keep, typename Lose>
+inline __device__ Codes shift(const Codes& given, u32 scale, u32 top, Keep keep, Lose lose) {
+  const u32 steps = min(top - scale, MAX_SHIFT);
+  const u32 factors = (15 - steps) * 0x04000400;  // in float16, which holds e4m3 exactly for 14 steps
+  Codes shifted;
+  uint2 rounded[4];
+  u32 differs = E5M2 || steps > 14;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    uint2 exact = widen(given.at[i]);
+    asm("mul.rn.f16x2 %0, %0, %2; mul.rn.f16x2 %1, %1, %2;" : "+r"(exact.x), "+r"(exact.y) : "r"(factors));
+    rounded[i] = widen(shifted.at[i] = narrow(exact));
+    differs |= (rounded[i].x ^ exact.x) | (rounded[i].y ^ exact.y);
+  }
+  if (differs) {
+    const float factor = power_of_two(kE8m0One - steps);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      u32 codes = given.at[i];
+      pin(codes);  // or the widened ones are kept for this, in twice the registers
+      const Floats<4> before = as_floats(widen(codes));
+      rounded[i] = widen(shifted.at[i] = narrow(before, factor));
+#pragma unroll
+      for (int j = 0; j < 4; ++j) lose(4 * i + j, before.at[j] * factor - as_floats(rounded[i]).at[j]);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kCodes; ++i) keep(i, as_floats(rounded[i / 4]).at[i % 4]);
+  return shifted;
+}
+
+// In a fixed order, so that a value near a limit always falls on the same side.
+inline __device__ float warp_sum(float value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) value += __shfl_xor_sync(~0u, value, distance);
+  return value;
+}

@@ -1,0 +1,120 @@
+"""The re-basing passes in front of the prefill kernel. See rebase_tokens.cu and rebase_weight.cu."""
+
+import itertools
+import struct
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from gemm_backends import _rebased
+from gemm_backends._blocks import ceil_div, round_up
+from gemm_backends._device import Device
+from gemm_backends._encodings import E8M0, ENCODINGS
+from gemm_backends._kernels.cuda import source
+from gemm_backends._kernels.cuda.prefill import FLAG_ROWS
+from gemm_backends._problem import Matrix, Operand, Problem
+
+CODES = 16  # that a thread takes at once. K must be a multiple.
+_WEIGHT_THREADS, _SUMMING_THREADS, _ROW_LANES = 128, 1024, 8
+_STRIP, _SPAN = 64, 32 * CODES  # the rows and columns of a block that shifts the weight
+_MAX_THREADS = 256  # for the activations
+
+
+class Scratch(NamedTuple):
+    """Where the passes' results begin in one allocation, in bytes. The weight's are empty if it is prepared."""
+
+    x: int
+    shared_scales: int
+    scales: int
+    flags: int
+    weight: int
+    tops: int
+    norms: int
+    sums: int
+    end: int
+
+    @staticmethod
+    def of(problem: Problem) -> "Scratch":
+        m, n, k = problem.m, problem.n, round_up(problem.k, _rebased.GROUP)
+        sizes = [m * k, 4 * m * k // _rebased.GROUP, m * k // 32, ceil_div(m, FLAG_ROWS)]
+        of_weight = (n * k, n, 2 * _rebased.norm_count(k), 8 * ceil_div(n, _STRIP) * k)
+        sizes += [size * (problem.b.norms_at is None) for size in of_weight]
+        return Scratch(0, *itertools.accumulate(round_up(size, 128) for size in sizes))
+
+
+def tokens(problem: Problem, span: int) -> Operand:
+    """The activations afterwards, with scales for every `span` of K: 32, or for rows that have no flag 128."""
+    m, k, dtype = problem.m, problem.k, problem.a.data.dtype
+    data = _rebased.codes_like(Matrix.dense(dtype if dtype in ENCODINGS else torch.float8_e4m3fn, (m, k)))
+    return Operand(data, Matrix.dense(E8M0 if span == 32 else torch.float32, (m, data.strides[0] // span)), (1, span))
+
+
+def seconds(problem: Problem, device: Device) -> float:
+    moved_bytes = problem.a.data.bytes + problem.m * problem.k
+    own = device.pass_seconds(0) + device.pass_seconds(moved_bytes)
+    return own + _rebased.weight_seconds(problem.b, device) + _rebased.redo_seconds(problem, device)
+
+
+def most_blocks(problem: Problem) -> int:
+    """Of any launch, unless there are even more rows."""
+    return ceil_div(problem.n, _STRIP) * ceil_div(problem.k, _SPAN)
+
+
+def _text(dtype: torch.dtype, file: str, **constants: float) -> str:
+    shared = {"E5M2": dtype == torch.float8_e5m2, "MAX_SHIFT": _rebased.MAX_SHIFT}
+    return source.assemble({**shared, **constants}, "", "rebase.cuh", file)
+
+
+def tokens_function(dtype: torch.dtype, k: int) -> source.Function:
+    wide, threads = dtype in source.WIDE_TYPES, _MAX_THREADS // (2 if 2 * k <= _MAX_THREADS * CODES else 1)
+    text = _text(
+        *(dtype, "rebase_tokens.cu"),
+        THREADS=threads,
+        ROWS=FLAG_ROWS,
+        X_WIDE=wide,
+        X_TYPE=source.WIDE_TYPES.index(dtype) if wide else 0,
+        LEAST_SHARED=_rebased.SHARED_BYTES[0],
+        MOST_SHARED=_rebased.SHARED_BYTES[1],
+        MAX_ROW_LOSS=_rebased.MAX_ROW_LOSS,
+        MAX_WEIGHT_LOSS=_rebased.MAX_WEIGHT_LOSS,
+    )
+    return source.Function(text, "rebase_tokens", threads)
+
+
+def weight_functions(problem: Problem) -> list[tuple[source.Function, int]]:
+    """Each with its count of blocks."""
+    sizes = {"THREADS": _WEIGHT_THREADS, "SUMMING_THREADS": _SUMMING_THREADS, "ROW_LANES": _ROW_LANES, "STRIP": _STRIP}
+    text = _text(problem.b.data.dtype, "rebase_weight.cu", **sizes)
+    return [
+        (source.Function(text, "find_tops", _WEIGHT_THREADS), ceil_div(problem.n, _WEIGHT_THREADS // _ROW_LANES)),
+        (source.Function(text, "shift_weight", _WEIGHT_THREADS), most_blocks(problem)),
+        (source.Function(text, "sum_columns", _SUMMING_THREADS), ceil_div(problem.k, _rebased.GROUP)),
+    ]
+
+
+def bind(problem: Problem, device: torch.device) -> Callable[[int, int, int, int, int, int], tuple[int, ...]]:
+    """A function of the addresses of a and b, of their scales and of the `Scratch`, and of a stream.
+
+    It returns the addresses of `Scratch`'s first six. Raises RuntimeError if a kernel cannot be loaded.
+    """
+
+    def launch(function: source.Function, blocks: int, operand: Operand) -> source.Run:
+        sizes = struct.pack("q2i", operand.data.strides[0] * operand.data.dtype.itemsize, *operand.data.shape)
+        return source.launch(function, device, blocks, source.scales_struct(operand, 32) + sizes)
+
+    *offsets, _ = Scratch.of(problem)
+    norms_at = problem.b.norms_at
+    weight_passes = [launch(*each, problem.b) for each in weight_functions(problem) if norms_at is None]
+    tokens_pass = launch(tokens_function(problem.a.data.dtype, problem.k), ceil_div(problem.m, FLAG_ROWS), problem.a)
+
+    def run(a: int, b: int, a_scale: int, b_scale: int, scratch: int, stream: int) -> tuple[int, ...]:
+        x, shared_scales, scales, flags, weight, tops, norms, sums = [scratch + offset for offset in offsets]
+        if norms_at is not None:
+            weight, tops, norms = b, b_scale, b_scale + norms_at
+        for weight_pass in weight_passes:
+            weight_pass((b, b_scale, weight, tops, norms, sums), stream)
+        tokens_pass((a, a_scale, norms, x, shared_scales, scales, flags), stream)
+        return x, shared_scales, scales, flags, weight, tops
+
+    return run

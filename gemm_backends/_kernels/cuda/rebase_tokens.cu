@@ -1,0 +1,129 @@
+// Shifts MXFP8 activations under one scale for every 128 of K, and checks what that costs.
+//
+// The result is MXFP8 too, with the shared scales once more in float32. A block takes ROWS whole rows. If any of them
+// would be harmed, it sets its flag and writes them all as they were. If X_WIDE, the input is quantised first, just as
+// `quantize` would.
+
+constexpr int kSpan = THREADS * kCodes;  // of a row, for the block at one time
+constexpr int kLoads = !X_WIDE ? 1 : X_TYPE == kFloat32 ? 4 : 2;
+
+struct Arguments {
+  const u8 *x, *scale;
+  const u32* norms;
+  uint4* codes;
+  float* shared_scales;
+  u8 *scales_out, *flags;
+  Scales scales;
+  i64 x_stride;  // in bytes
+  int m, k;
+
+  __device__ int length() const { return (k + 127) / 128 * 128; }
+  // The last rows come first, so that those which the product starts with are still in the cache. Rows past the end
+  // repeat the last one.
+  __device__ int row(int i) const { return min(int(gridDim.x - 1 - blockIdx.x) * ROWS + i, m - 1); }
+  __device__ const u8* source(int i, int start) const { return x + row(i) * x_stride + i64{start} * kLoads; }
+};
+
+inline __device__ Codes as_codes(const Words<kLoads>& loaded, u32& scale) {
+  if (!X_WIDE) return {loaded.at[0], loaded.at[1], loaded.at[2], loaded.at[3]};
+  Floats<4> values[4];
+  float amax = 0;
+#pragma unroll
+  for (int i = 0; i < kCodes; ++i) {
+    const u32 word = loaded.at[i * kLoads / 4];
+    const float value = kLoads == 4 ? __uint_as_float(word) : i % 2 ? unpack(X_TYPE, word).y : unpack(X_TYPE, word).x;
+    values[i / 4].at[i % 4] = fmaf(value, 0, value);  // infinity becomes NaN, which the maximum skips
+    amax = fmaxf(amax, fabsf(values[i / 4].at[i % 4]));
+  }
+  amax = fmaxf(amax, __shfl_xor_sync(~0u, amax, 1));
+  scale = max(int(__float_as_uint(amax) + 0x1FFFFF >> 23) - 8, 0);  // 448 is 1.75 times 2^8
+  Codes codes;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) codes.at[i] = narrow(values[i], power_of_two(2 * kE8m0One - scale));
+  return codes;
+}
+
+// Adds to a row's bound on the error, and to the square of the norm that this is measured against.
+inline __device__ void share_scale(Codes& codes, u32& scale, const float (&norms)[kCodes], float& error, float& size) {
+  u32 top = !X_WIDE && are_zero(codes) && scale != 255 ? 0 : scale;  // other quantisers give zeros any scale
+#pragma unroll
+  for (int distance = X_WIDE ? 2 : 1; distance < 128 / kCodes; distance *= 2) {
+    top = max(top, __shfl_xor_sync(~0u, top, distance));
+  }
+  top = max(top, LEAST_SHARED);
+  float lost = 0, squares = 0;
+  codes = shift(
+      codes, scale, top, [&](int i, float value) { squares += (value * norms[i]) * (value * norms[i]); },
+      [&](int i, float difference) { lost += fabsf(difference) * norms[i]; });
+  const float unit = power_of_two(top > MOST_SHARED ? 255 : top);
+  error += lost * unit, size += squares * unit * unit, scale = top;
+}
+
+// Each row's error and size, then the square of the weight's loss.
+using Totals = float[2 * ROWS + 1];
+
+template <bool kShares>
+inline __device__ void write_rows(const Arguments& a, Totals& totals) {
+#pragma unroll 1
+  for (int first = uniform(threadIdx.x * kCodes); first < a.k; first += kSpan) {
+    const u32 start = first + threadIdx.x % 32 * kCodes;
+    Words<kLoads> loaded[ROWS];
+    Words<2> norm_words;
+    u32 scales[ROWS] = {};
+    if (start < a.k) {
+#pragma unroll
+      for (int i = 0; i < ROWS; ++i) {
+        loaded[i].load(a.source(i, start));
+        if (!X_WIDE) scales[i] = a.scale[a.row(i) * a.scales.row_stride + start / 32 * a.scales.k_stride];
+        if (start + kSpan < a.k) prefetch(a.source(i, start + kSpan));
+      }
+      if (kShares) norm_words.load(a.norms + start / 2);
+      if (kShares && start % 128 == 0) totals[2 * ROWS] += load_wide(a.norms, kBfloat16, a.length() + start / 128);
+    }
+    float norms[kCodes];
+#pragma unroll
+    for (int i = 0; i < kCodes; i += 2) {
+      const float2 both = unpack(kBfloat16, norm_words.at[i / 2]);
+      norms[i] = both.x, norms[i + 1] = both.y;
+    }
+#pragma unroll
+    for (int i = 0; i < ROWS; ++i) {
+      Codes codes = as_codes(loaded[i], scales[i]);
+      if (kShares) share_scale(codes, scales[i], norms, totals[2 * i], totals[2 * i + 1]);
+      if (start >= a.k) continue;
+      const u64 place = i64{a.row(i)} * a.length() + start;
+      a.codes[place / kCodes] = joined(codes);
+      if (start % 32 == 0) a.scales_out[place / 32] = scales[i];
+      if (kShares && start % 128 == 0) a.shared_scales[place / 128] = power_of_two(scales[i]);
+    }
+  }
+}
+
+inline __device__ bool is_any_row_harmed(const Totals& totals) {
+  __shared__ Totals of_warps[THREADS / 32];
+#pragma unroll
+  for (int i = 0; i <= 2 * ROWS; ++i) {
+    const float sum = warp_sum(totals[i]);
+    if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32][i] = sum;
+  }
+  __syncthreads();
+  const int row = threadIdx.x % ROWS;
+  float error = 0, size = 0, loss = 0;
+#pragma unroll
+  for (const Totals& part : of_warps) error += part[2 * row], size += part[2 * row + 1], loss += part[2 * ROWS];
+  return __any_sync(~0u, !(error <= MAX_ROW_LOSS * sqrtf(size) && size <= 0x1p127f && sqrtf(loss) <= MAX_WEIGHT_LOSS));
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, (kLoads == 4 ? 768 : 1024) / THREADS)
+    rebase_tokens(const __grid_constant__ Arguments a) {
+  let_next_kernel_start();
+#pragma unroll
+  for (int i = 0; i < ROWS; ++i) prefetch(a.source(i, min(int(threadIdx.x) * kCodes, a.k - kCodes)));
+  wait_for_previous_kernel();
+
+  Totals totals = {};
+  write_rows<true>(a, totals);
+  const bool harmed = is_any_row_harmed(totals);
+  if (threadIdx.x == 0) a.flags[a.row(0) / ROWS] = harmed;
+  if (harmed) write_rows<false>(a, totals);
+}
