@@ -10,6 +10,8 @@ JOBS ?= auto
 SHARDS ?= 8
 TOOL ?= memcheck
 SANITIZED ?= ragged and not reference
+# Parts of kernels' names. If given, only those kernels are checked, which is much quicker.
+KERNELS ?=
 
 ifeq ($(VENV),)
 RUN := $(PYTHON)
@@ -51,6 +53,7 @@ check-install: $(READY)
 sanitize: $(READY)
 	seq $(SHARDS) | PYTORCH_NO_CUDA_MEMORY_CACHING=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 xargs -P 0 -I {} \
 		compute-sanitizer --tool $(TOOL) --target-processes application-only --error-exitcode 1 \
+		$(KERNELS:%=--kernel-name kns=%) \
 		$(RUN) -m pytest -q -m gpu -k "$(SANITIZED)" --shard {}/$(SHARDS)
 
 benchmarks: $(READY)

@@ -1,26 +1,22 @@
-"""The worst row's error of each precision against K, with float32 output, at N = 512 and M = 512 or 16.
+"""The worst row's error of each precision against K, on the default routes, with float32 output.
 
 python benchmarks/error_against_k.py
 """
 
 import itertools
-import os
-import tempfile
 
 import torch
 
 import gemm_backends as gb
-from gemm_backends._bench.accuracy import row_error
+from gemm_backends._bench.accuracy import checked_rows, row_error
 from gemm_backends._blocks import RECIPES
 from gemm_backends._cli.info import environment, print_environment
 from gemm_backends._cli.output import print_table
 from gemm_backends._device import resolve
 
 LENGTHS = (512, 2048, 16384, 65536)
-ROWS = 512
+DECODE_ROWS = 16
 DATA = ("normal", "all positive", "outliers")
-# At long K the planner may move rowwise scales onto this kernel, whose error is less, and so hide the rowwise one's.
-OVERLAY = "libraries: {cublaslt: {targets: {sm_90: {products: {1x128_1x128: {enabled: false}}}}}}"
 
 
 def draw(kind: str, rows: int, k: int, device: torch.device) -> torch.Tensor:
@@ -30,32 +26,28 @@ def draw(kind: str, rows: int, k: int, device: torch.device) -> torch.Tensor:
     return x.abs() if kind == "all positive" else x
 
 
-def measure(precision: str, recipe: str, kind: str, m: int, device: torch.device) -> tuple[str, ...]:
-    """On the backend that a model-sized product takes at prefill, or at decode if `m` is small."""
-    backend = gb.explain(4096 if m == ROWS else m, 4096, 4096, recipe, precision=precision, device=device).backend
+def measure(precision: str, recipe: str, kind: str, m: int, n: int, device: torch.device) -> tuple[str, ...]:
     torch.manual_seed(0)
-    errors, routes = [], []
+    errors, routes, rows = [], [], checked_rows(m)
     for k in LENGTHS:
-        sides = zip((m, ROWS), RECIPES[recipe], strict=True)
-        a, weight = (gb.quantize(draw(kind, rows, k, device), scaling) for rows, scaling in sides)
-        options = {"precision": precision, "out_dtype": torch.float32, "backend": backend}
-        exact = (operand.dequantize(torch.float64) for operand in (a, weight))
-        errors.append(f"{row_error(gb.matmul(a, weight.T, **options), *exact):.1e}")
-        routes.append(gb.explain_matmul(a, weight.T, **options).title)
+        sides = zip((m, n), RECIPES[recipe], strict=True)
+        a, weight = (gb.quantize(draw(kind, count, k, device), scaling) for count, scaling in sides)
+        b, options = gb.prepare(weight).T, {"precision": precision, "out_dtype": torch.float32}
+        exact = a.dequantize(torch.float64)[rows], weight.dequantize(torch.float64)
+        errors.append(f"{row_error(gb.matmul(a, b, **options)[rows], *exact):.1e}")
+        routes.append(gb.explain_matmul(a, b, **options).title)
     return precision, recipe, kind, str(m), ", ".join(dict.fromkeys(routes)), *errors
 
 
 def main() -> None:
     device = resolve(None)
-    cases = itertools.product(("exact", "high", "fast"), RECIPES, DATA, (ROWS, 16))
-    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as overlay:
-        print(OVERLAY, file=overlay, flush=True)
-        os.environ["GEMM_BACKENDS_LIMITS"] = overlay.name
-        print_environment(environment(device))
-        print_table(
-            ("precision", "recipe", "data", "M", "route", *(f"K = {k}" for k in LENGTHS)),
-            [measure(*case, device) for case in cases],
-        )
+    n = 4096 if device.type == "cuda" else 256
+    cases = itertools.product(("exact", "high", "fast"), RECIPES, DATA, (n, DECODE_ROWS))
+    print_environment(environment(device))
+    print_table(
+        ("precision", "recipe", "data", "M", "route", *(f"K = {k}" for k in LENGTHS)),
+        [measure(*case, n, device) for case in cases],
+    )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Host time of a repeated eager call at 16x256x512, where the GPU is never the bottleneck, and of first calls.
+"""Host time of a repeated eager call at sizes where the GPU is not the bottleneck, and of first calls.
 
 python benchmarks/host_time.py
 """
@@ -37,16 +37,19 @@ def microseconds(candidates: dict[str, Callable[[], object]]) -> dict[str, float
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def measure(recipe: str, backend: str | None = None, precision: str = "high") -> tuple[str, ...]:
-    x, weight = (torch.randn(rows, 512, dtype=torch.bfloat16, device="cuda") for rows in (16, 256))
+def measure(
+    recipe: str, backend: str | None = None, precision: str = "high", rows: tuple[int, int] = (16, 256)
+) -> tuple[str, ...]:
+    x, weight = (torch.randn(count, 512, dtype=torch.bfloat16, device="cuda") for count in rows)
     scaling = RECIPES[recipe][0]
     a, w = gb.quantize(x, scaling), gb.quantize(weight, RECIPES[recipe][1])
-    plan = gb.explain_matmul(a, w.T, precision=precision, backend=backend)
+    held = gb.prepare(w) if (recipe, precision) == ("mxfp8", "high") else w
+    plan = gb.explain_matmul(a, held.T, precision=precision, backend=backend)
     backend = plan.backend
     candidates = {
-        "matmul": lambda: gb.matmul(a, w.T, precision=precision, backend=backend),
+        "matmul": lambda: gb.matmul(a, held.T, precision=precision, backend=backend),
         "quantize": lambda: gb.quantize(x, scaling),
-        "linear": lambda: gb.linear(x, w),
+        "linear": lambda: gb.linear(x, held, backend=backend if backend == "hopper" else None),
     }
     # Torch has no MXFP8 on Hopper, so that is set beside its quickest call.
     per_tensor = (gb.quantize(tensor, "tensorwise") for tensor in (x, weight))
@@ -59,7 +62,7 @@ def measure(recipe: str, backend: str | None = None, precision: str = "high") ->
 
 
 def slowest_first_calls() -> dict[str, float]:
-    """Seconds, over the recipes at two decode sizes. It must come before any other use of the package."""
+    """Seconds, over the recipes at two decode sizes and one of prefill. It must come before any other use of the package."""
     slowest: dict[str, float] = {}
 
     def timed(function: Callable[..., Any], *arguments: object) -> Any:
@@ -69,7 +72,7 @@ def slowest_first_calls() -> dict[str, float]:
         slowest[function.__name__] = max(slowest.get(function.__name__, 0), time.perf_counter() - start)
         return result
 
-    for m, (scaling, weight_scaling) in itertools.product((16, 128), RECIPES.values()):
+    for m, (scaling, weight_scaling) in itertools.product((16, 128, 1024), RECIPES.values()):
         x, weight = (torch.randn(rows, 7168, dtype=torch.bfloat16, device="cuda") for rows in (m, 4096))
         w = timed(gb.prepare, timed(gb.quantize, weight, weight_scaling))
         timed(gb.linear, x, w)
@@ -88,6 +91,7 @@ def main() -> None:
 
 def report() -> None:
     first = slowest_first_calls()
+    has_hopper = "hopper" in gb.available_backends("cuda")
     print_environment(environment("cuda"))
     print_table(("with cold caches", "slowest first call, s"), ((name, number(s, ".2f")) for name, s in first.items()))
     print_table(
@@ -104,6 +108,7 @@ def report() -> None:
         [
             *map(measure, RECIPES),
             measure("mxfp8", precision="exact"),  # for the route that MXFP8 takes with more rows
+            *(measure(recipe, "hopper", rows=(2048, 2048)) for recipe in ("blockwise", "mxfp8") if has_hopper),
             *(measure(recipe, "cublaslt") for recipe in RECIPES if recipe != "mxfp8" and not torch.version.hip),
         ],
     )

@@ -160,10 +160,12 @@ def main() -> None:
     if not torch.cuda.is_available() or "hopper" not in gb.available_backends("cuda"):
         raise SystemExit("error: this benchmark needs an sm_90 GPU")
     layers = list(record(arguments.model, torch.device("cuda")).values()) if arguments.model else []
-    results = [measure(place, size, layers) for place, size in enumerate(SUITES["prefill"])]
+    results: list[dict[str, Any]] = []
     report = environment("cuda") | {"results": results}
-    if arguments.json:
-        arguments.json.write_text(json.dumps(report, indent=1))
+    for place, size in enumerate(SUITES["prefill"]):
+        results.append(measure(place, size, layers))
+        if arguments.json:
+            arguments.json.write_text(json.dumps(report, indent=1))
     if arguments.plot:
         plot(report, arguments.plot)
 

@@ -62,6 +62,10 @@ class Operand:
     norms_at: int | None = None
 
     @property
+    def is_wide(self) -> bool:
+        return self.data.dtype in WIDE_DTYPES
+
+    @property
     def has_e8m0_scales(self) -> bool:
         return self.scale is not None and self.scale.dtype == E8M0
 

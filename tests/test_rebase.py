@@ -162,11 +162,11 @@ def test_a_weight_that_prepare_finds_harmed_is_planned_round(rebasing):
 
 def test_auto_pairs_a_rebased_weight_with_mxfp8_activations(rebasing):
     """One scale for a row of x would wipe out the small columns, which are all that this weight looks at."""
-    m, n = (4096, 4096) if rebasing == "cuda" else (12, 64)
-    x, weight = randn(m, 256, dtype=BF16, device=rebasing), randn(n, 256, device=rebasing)
+    m, n, k = (4096, 4096, 4096) if rebasing == "cuda" else (12, 64, 256)
+    x, weight = randn(m, k, dtype=BF16, device=rebasing), randn(n, k, device=rebasing)
     x[:, :32] *= 2.0**30
     weight[:, :32] = 0
     prepared = gb.prepare(gb.quantize(weight, "mxfp8"))
     backend = None if rebasing == "cuda" else "rebase"
     assert is_rebased(prepared) and "quantise to 1x32" in str(gb.explain_linear(x, prepared, backend=backend))
-    assert_product(gb.linear(x, prepared, out_dtype=F32, backend=backend), x, prepared.T, tolerance=0.05)
+    assert_product(gb.linear(x, prepared, backend=backend), x, prepared.T, tolerance=0.05)

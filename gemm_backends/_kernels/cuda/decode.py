@@ -38,7 +38,7 @@ class Variant:
     def of(problem: Problem, tiles: Tiles) -> "Variant":
         a, b, step = problem.a, problem.b, scale_step(problem)
         assert step is not None  # or no route was offered
-        wide, x_scaled = a.data.dtype.itemsize > 1, a.scale is not None
+        wide, x_scaled = a.is_wide, a.scale is not None
         repeated = step == 32 and b.has_e8m0_scales and scale_walk(b, 1).block_k == WHOLE
         return Variant(
             *(*tiles[:3], tiles.teams(problem), a.data.dtype, b.data.dtype, step, x_scaled),

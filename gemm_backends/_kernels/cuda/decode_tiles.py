@@ -7,7 +7,6 @@ import torch
 
 from gemm_backends._blocks import WHOLE, ceil_div
 from gemm_backends._device import Device
-from gemm_backends._encodings import E8M0
 from gemm_backends._kernels.tiles import next_power_of_2
 from gemm_backends._problem import Problem
 
@@ -64,7 +63,7 @@ class Tiles(NamedTuple):
 
     def teams(self, problem: Problem) -> int:
         """Beside few wide tokens, converting the weight is most of the work, and two sets of warps share it."""
-        return 2 if problem.a.data.dtype.itemsize > 1 and self[:3] == (16, 64, 2) else 1
+        return 2 if problem.a.is_wide and self[:3] == (16, 64, 2) else 1
 
 
 def scale_step(problem: Problem) -> int | None:
@@ -77,15 +76,15 @@ def scale_step(problem: Problem) -> int | None:
 def is_direct(problem: Problem) -> bool:
     """Whether the activations are wide, and the weight's scales constant along K or powers of two beside bf16."""
     a, b = problem.a, problem.b
-    folds = a.data.dtype == torch.bfloat16 and b.scale is not None and b.scale.dtype == E8M0
-    return a.data.dtype.itemsize > 1 and (folds or scale_step(problem) == WHOLE)
+    folds = a.data.dtype == torch.bfloat16 and b.has_e8m0_scales
+    return a.is_wide and (folds or scale_step(problem) == WHOLE)
 
 
 def ranked(problem: Problem, device: Device) -> list[tuple[float, Tiles]]:
     """The tiles that suit a problem which has a `scale_step`, with their predicted seconds, quickest first."""
     step = scale_step(problem)
     assert step is not None
-    wide = problem.a.data.dtype.itemsize > 1
+    wide = problem.a.is_wide
     fewest = MIN_DIRECT_TOKENS if wide and problem.a.scale is not None else 16
     suitable = _TOKENS[min(max(16, next_power_of_2(problem.m)), 128)]
     shapes = [shape for shape in _SHAPES if shape[0] in {max(fewest, tokens) for tokens in suitable}]

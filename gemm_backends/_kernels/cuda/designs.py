@@ -63,7 +63,7 @@ def _launchable(options: list[tuple[float, Any]], problem: Problem, seconds: flo
 
 class _Decode(Design[decode_tiles.Tiles]):
     def applies(self, problem: Problem, device: Device) -> bool:
-        return problem.a.scale is None or problem.precision != "exact"
+        return problem.a.is_wide or problem.precision != "exact"
 
     def ranked(self, problem: Problem, device: Device) -> list[tuple[float, decode_tiles.Tiles]]:
         return _launchable(decode_tiles.ranked(problem, device), problem)
@@ -101,7 +101,7 @@ class _Widened(Design[decode_tiles.Tiles]):
 
 class _Prefill(Design[prefill_tiles.Tiles]):
     def applies(self, problem: Problem, device: Device) -> bool:
-        return problem.a.scale is not None and problem.precision != "exact"
+        return not problem.a.is_wide and problem.precision != "exact"
 
     def ranked(self, problem: Problem, device: Device) -> list[tuple[float, prefill_tiles.Tiles]]:
         return _launchable(prefill_tiles.ranked(problem, Rows.ALL, device), problem)
