@@ -62,7 +62,7 @@ def measure(
 
 
 def slowest_first_calls() -> dict[str, float]:
-    """Seconds, over the recipes at two decode sizes and one of prefill. It must come before any other use of the package."""
+    """Seconds, over the recipes at decode and prefill sizes. It must come before any other use of the package."""
     slowest: dict[str, float] = {}
 
     def timed(function: Callable[..., Any], *arguments: object) -> Any:

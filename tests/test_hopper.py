@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 import torch
+from support.chains import assert_chain_repeats
 from support.operands import bits, pair, poison, randn, rebuilt, relaid
 from support.oracle import E4M3, E5M2, E8M0, RECIPES, assert_product
 
@@ -111,20 +112,7 @@ def test_a_chain_of_layers_gives_the_same_bits_every_time(hopper, name):
     """Each kernel may start before the one that writes its input, or still reads its output's memory, has ended."""
     weight = gb.prepare(gb.quantize(randn(2048, 2048, device=hopper) / 2048**0.5, RECIPES[name][1]))
     start = randn(16, 2048, dtype=BF16, device=hopper)
-
-    def chain(pause):
-        x = start
-        for _ in range(20):
-            x = gb.linear(x, weight, activations="none", backend="hopper")
-            pause()
-        return x
-
-    wanted, graph = chain(torch.cuda.synchronize), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = chain(int)
-    for _ in range(20):
-        graph.replay()
-        assert torch.equal(result, wanted) and wanted.isfinite().all()
+    assert_chain_repeats(lambda x: gb.linear(x, weight, activations="none", backend="hopper"), start)
 
 
 @pytest.mark.gpu

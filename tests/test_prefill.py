@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 import torch
+from support.chains import assert_chain_repeats
 from support.operands import bits, pair, poison, randn, rebuilt, relaid
 from support.oracle import E4M3, E5M2, E8M0, assert_product, assert_same, quantise
 
@@ -125,20 +126,7 @@ def test_a_chain_of_rebased_layers_gives_the_same_bits_every_time(hopper, prefer
     if harmed:
         weight[:, ::128], bias[::128] = 0, 1e5
     weight = gb.prepare(gb.quantize(weight, "mxfp8"))
-
-    def chain(pause):
-        x = start
-        for _ in range(12):
-            x = gb.linear(x, weight, bias, activations="mxfp8", backend="hopper")
-            pause()
-        return x
-
-    wanted, graph = chain(torch.cuda.synchronize), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = chain(int)
-    for _ in range(20):
-        graph.replay()
-        assert torch.equal(result, wanted) and wanted.isfinite().all()
+    assert_chain_repeats(lambda x: gb.linear(x, weight, bias, activations="mxfp8", backend="hopper"), start)
 
 
 def test_a_graph_follows_flags_that_change_between_replays(hopper, prefer):
