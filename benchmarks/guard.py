@@ -3,6 +3,7 @@
 python benchmarks/guard.py [MODEL]
 
 Each product is repeated up to prefill size, and cut to 16 rows for decode. Exits with 1 if one breaks the promise.
+Rows are flagged in pairs. A product is planned round re-basing if `prepare` finds that its weight would be flagged.
 """
 
 import argparse
@@ -48,7 +49,13 @@ def flagged_rows(a: gb.ScaledTensor, w: gb.ScaledTensor) -> int:
 def measure(x: Tensor, weight: Tensor) -> dict[str, float]:
     a, w = quantised(x), quantised(weight)
     flagged = flagged_rows(a, w)
-    found = {"products": 1, "rows": len(x), "flagged rows": flagged, "with a flag": bool(flagged)}
+    found = {
+        "products": 1,
+        "rows": len(x),
+        "flagged rows": flagged,
+        "with a flag": bool(flagged),
+        "planned round": False,
+    }
     exact = a.dequantize(torch.float64), w.dequantize(torch.float64)
     large = quantised(x, PREFILL_ROWS), quantised(weight, PREFILL_ROWS)
     for size, (left, right) in {"prefill": large, "decode": (a[:DECODE_ROWS], w)}.items():
@@ -56,10 +63,8 @@ def measure(x: Tensor, weight: Tensor) -> dict[str, float]:
         for name, b in ((size, right), (f"{size}, prepared", prepared)):
             result = gb.matmul(left, b.T, out_dtype=torch.float32, backend="hopper")[: len(x), : len(weight)]
             found[name] = row_error(result, exact[0][: len(result)], exact[1])
-            if size == "prefill":
-                found["not re-based"] = found.get("not re-based", 0) + (
-                    gb.explain_matmul(left, b.T, out_dtype=torch.float32, backend="hopper").route.name != "rebased"
-                )
+            route = gb.explain_matmul(left, b.T, out_dtype=torch.float32, backend="hopper").route
+            found["planned round"] |= size == "prefill" and not route.rebases
     return found
 
 
@@ -74,7 +79,7 @@ def main() -> None:
         for kind, x, weight in products(layer):
             groups["lm_head" if name == "lm_head" else "blocks", kind].append(measure(x, weight))
 
-    counts = ("products", "with a flag", "rows", "flagged rows", "not re-based")
+    counts = ("products", "with a flag", "rows", "flagged rows", "planned round")
     errors = ("prefill", "prefill, prepared", "decode", "decode, prepared")
     print_environment(environment("cuda"))
     print_table(

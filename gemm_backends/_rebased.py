@@ -33,6 +33,11 @@ def norm_count(k: int) -> int:
     return round_up(k, GROUP) + round_up(k, GROUP) // GROUP
 
 
+def norms_fit(k: int, other_k: int) -> bool:
+    """Whether the norms and losses of a weight of one length lie where those of the other would."""
+    return norm_count(k) == norm_count(other_k)
+
+
 def scale_rows(shape: Shape) -> tuple[int, int]:
     """A prepared weight's norms follow its scales in one tensor, so that they go wherever it does.
 

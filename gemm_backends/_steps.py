@@ -11,6 +11,7 @@ from gemm_backends._errors import UnsupportedError
 from gemm_backends._layouts import ScaleLayout
 from gemm_backends._plan import OperandSteps, Steps
 from gemm_backends._problem import Matrix, Operand, Problem, Route, ScaleFormat
+from gemm_backends._rebased import norms_fit
 
 _COMPACT = ScaleLayout("row_major", (1, 1))
 
@@ -129,7 +130,8 @@ def operand_steps(
     )
     if usable and not always_copy:
         scale = dataclasses.replace(scale, shape=laid_out.shape)
-        return Operand(data, scale, target.block, operand.norms_at), OperandSteps(copy_data)
+        norms_at = operand.norms_at if norms_fit(operand.data.shape[1], padded[1]) else None
+        return Operand(data, scale, target.block, norms_at), OperandSteps(copy_data)
 
     rows, columns = (
         laid_out.shape[axis] if given_block[axis] == WHOLE else given_block[axis] // target.block[axis]

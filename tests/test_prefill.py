@@ -69,6 +69,12 @@ def test_ragged_blocks_of_other_sizes(hopper, blocks):
     assert_product(run_tiles("prefill", Tiles(192, 2), a, w, framed(140, 600, BF16, hopper)[0]), a, w.T)
 
 
+@pytest.mark.parametrize("height, columns", [(100, 160), (28, 224), (24, 192), (56, 224), (40, 160)])
+def test_weight_blocks_whose_height_is_no_power_of_two(hopper, height, columns):
+    a, w = pair(20, 600, 384, ("1x128", (height, 128)), hopper)
+    assert_product(run_tiles("prefill", Tiles(columns, 1), a, w, framed(20, 600, BF16, hopper)[0]), a, w.T)
+
+
 def test_tiles_are_dealt_out_once_across_several_stripes(hopper):
     a, w = pair(4500, 300, 128, "rowwise", hopper)
     for cluster in (1, 2):

@@ -127,7 +127,7 @@ def test_a_rebased_weight_serves_any_activations_and_the_gradient(rebasing):
     assert_product(x.grad, grad, weight)
 
 
-@pytest.mark.parametrize("fault", ["a faint column", "NaN", "huge", "tiny", "too many changes"])
+@pytest.mark.parametrize("fault", ["a faint column", "NaN", "large", "huge", "tiny", "too many changes"])
 def test_prepare_leaves_a_weight_alone_that_some_input_could_expose(rebasing, fault):
     weight = gb.quantize(randn(96, 256, device=rebasing), "mxfp8")
     if fault == "a faint column":
@@ -139,10 +139,29 @@ def test_prepare_leaves_a_weight_alone_that_some_input_could_expose(rebasing, fa
         bits(weight.scale)[::2, ::2] -= 1
         bits(weight.data)[::2, :32] = 0x01
     else:
-        bits(weight.scale).copy_(bits(weight.scale).int() + (90 if fault == "huge" else -90))
+        bits(weight.scale).copy_(bits(weight.scale).int() + {"large": 30, "huge": 90, "tiny": -90}[fault])
     prepared = gb.prepare(weight)
     assert not is_rebased(prepared)
     assert_same(values(prepared), values(weight))
+
+
+def test_padding_k_into_another_group_of_128_does_not_hide_the_weights_loss(emulate, overlay):
+    emulate("gfx942")
+    a, weight = (gb.quantize(randn(rows, 384), "mxfp8") for rows in (4, 96))
+    before = gb.prepare(weight)
+    products = "{rowwise: &wider {multiples: {k: 256}}, tensorwise: *wider}"
+    overlay(f"libraries: {{hipblaslt: {{targets: {{gfx942: {{products: {products}}}}}}}}}")
+    assert is_rebased(before) and gb.explain_matmul(a, before.T, backend="rebase").adapted.b.norms_at is None
+    bits(weight.scale)[:, 1] -= 20
+    bits(a.scale)[:, 1] += 20
+    assert_product(gb.matmul(a, gb.prepare(weight).T, backend="reference"), a, weight.T)
+
+
+def test_a_rebased_weight_needs_no_step_whatever_its_length(rebasing):
+    prepared = gb.prepare(gb.quantize(randn(230, 200, device=rebasing), "mxfp8"))
+    a = gb.quantize(randn(8, 200, device=rebasing), "mxfp8")
+    steps = gb.explain_matmul(a, prepared.T, backend="rebase").describe_steps()
+    assert is_rebased(prepared) and not [step for step in steps if step.startswith("b:")]
 
 
 def test_a_weight_that_prepare_finds_harmed_is_planned_round(rebasing):

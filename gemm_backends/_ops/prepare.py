@@ -57,11 +57,11 @@ def prepare_for(weight: ScaledTensor, device: Device) -> ScaledTensor:
     padded = (round_up(n, route.multiples[1]), round_up(k, route.multiples[2]))
     room = _MAX_EXTRA_SHARE * math.prod(padded) - extra_bytes
     rebases = routes[0].rebases and block == SCALINGS["mxfp8"] and not leading and device.has_triton
-    attempt = rebase_once(data, scale, padded, room, device) if rebases else Attempt(None)
+    wanted, steps = _target((n, k), padded, form, route, room)
+    attempt = rebase_once(data, scale, wanted.data, room, device) if rebases else Attempt(None)
     if attempt.forms:
         return wrap(attempt.forms[0], prepared=attempt.forms[1], original=original)
 
-    wanted, steps = _target((n, k), padded, form, route, room)
     assert wanted.scale and steps.scale_repeats  # `_target` always asks for both
     held_scale = (
         Matrix.dense(scale.dtype, (marked_rows(padded[0]), wanted.scale.shape[1])) if attempt.harmed else wanted.scale

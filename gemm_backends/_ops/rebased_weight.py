@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gemm_backends import _rebased, _vendor
-from gemm_backends._blocks import SCALINGS, Shape, ceil_div
+from gemm_backends._blocks import SCALINGS, ceil_div
 from gemm_backends._device import Device, describe
 from gemm_backends._encodings import E8M0, ENCODINGS, as_bits
 from gemm_backends._ops.dispatch import define
@@ -14,6 +14,7 @@ from gemm_backends._problem import Matrix, Operand
 from gemm_backends._stored import Stored
 
 _MX = SCALINGS["mxfp8"]
+_LARGEST_TOP = 127  # one. A row's scale stands in for its smaller ones, and must not overflow where they would not.
 _BYTES_PER_CHANGE = 9  # its place and its code
 
 
@@ -55,16 +56,17 @@ class Attempt(NamedTuple):
     harmed: bool = False  # the guard would refuse it in every product
 
 
-def rebase_once(data: Tensor, scale: Tensor, padded: Shape, room: float, device: Device) -> Attempt:
+def rebase_once(data: Tensor, scale: Tensor, held: Matrix, room: float, device: Device) -> Attempt:
     """Has no `forms` if they need more than `room` bytes beside the codes and scales, or if some input, on either side,
     could make the rounding matter. Meta tensors are taken to pass.
     """
     n, k = data.shape
-    start, stop = _rebased.scale_rows(padded)
+    start, stop = _rebased.scale_rows(held.shape)
     room -= stop
-    if room < 0:
+    if room < 0 or not _rebased.norms_fit(k, held.shape[1]):
         return Attempt(None)
-    codes = torch.zeros(padded, dtype=torch.uint8, device=data.device).view(data.dtype)
+    codes = held.allocate(data.device)
+    as_bits(codes).zero_()
     tops = torch.zeros((stop, 1), dtype=torch.uint8, device=data.device)
     scale = as_bits(scale).clone(memory_format=torch.contiguous_format).view(E8M0)
     inner, places, originals = codes[:n, :k].detach(), tops.new_empty(0, dtype=torch.int64), tops.new_empty(0)
@@ -79,7 +81,7 @@ def rebase_once(data: Tensor, scale: Tensor, padded: Shape, room: float, device:
         if _BYTES_PER_CHANGE * int(changed.count_nonzero()) > room:
             return Attempt(None)
         places, originals = changed.view(-1).nonzero()[:, 0].clone(), as_bits(data)[changed]
-        if not _transposed_loss(codes, places // k) <= _rebased.MAX_WEIGHT_LOSS:
+        if not _transposed_loss(codes, places // k) <= _rebased.MAX_WEIGHT_LOSS or tops[:n].max() > _LARGEST_TOP:
             return Attempt(None)
     prepared = Stored(codes, tops.view(E8M0), SCALINGS["rowwise"], (n, k), rounded=True)
     return Attempt((Restored(inner, tops, scale, places, originals), prepared))

@@ -7,6 +7,7 @@ constexpr int kConsumers = 256, kFetchers = 128, kThreads = kConsumers + kFetche
 constexpr int kStageK = 128, kSteps = kStageK / SCALE_STEP;
 constexpr int kXTile = kRows * kStageK, kTiles = kXTile + kColumns * kStageK;
 // W_SPAN neighbouring columns share a scale. It is 0 if the weight's scales wait for the end of the tile.
+static_assert(W_SPAN <= 1 || (W_SPAN % 8 == 0 && WIDTH % (W_SPAN ? W_SPAN : 1) == 0), "a thread's sums come in eights");
 constexpr int kSpans = W_SPAN ? kColumns / (W_SPAN ? W_SPAN : 1) : 0;
 // float32 scales are copied to shared memory, and E8M0 ones converted and stored.
 constexpr bool kCopiesScales = ALONG_K && (!X_E8M0 || (W_SPAN && !W_E8M0));

@@ -56,12 +56,12 @@ class Tiles(NamedTuple):
         return min(self.count(problem), device.multiprocessors // self.cluster)
 
     def span(self, problem: Problem, rows: Rows) -> int:
-        """How many neighbouring columns of a stage share a scale: 16 or more, 1, or 0 if the weight's come last."""
+        """The neighbouring columns that share a scale: eights from 16 up, 1, or 0 if the weight's scales come last."""
         if scale_step(problem) == WHOLE or rows == Rows.UNFLAGGED:
             return 0
         height = scale_walk(problem.b, 1).block_rows
         span = self.width if height >= problem.n else math.gcd(height, self.width)
-        return span if span >= 16 and scale_step(problem) == STAGE_K else 1
+        return span if span >= 16 and span % 8 == 0 and scale_step(problem) == STAGE_K else 1
 
 
 def is_aligned(out: Matrix) -> bool:
