@@ -24,6 +24,7 @@ _STAGES = {
 _CLUSTERS = {2: 1.0, 1: 1.02}
 _THROTTLING = 0.238  # with every multiprocessor busy, the power cap lowers the clock
 _HALF_EMPTY = 1.04  # the last clusters have a block with no rows
+_FEW_ROWS = 1.25  # a guess, for less than one tile of rows: those outside a tensor are slow to fetch
 _SPLIT_LINES = 1.15  # the weight's rows start inside cache lines
 _AGAINST_FAST_SUMS = 1.08  # what the library gains from precision="fast", which its figures leave out
 _LAUNCH, _FINISH = 2.94, 2.17
@@ -91,6 +92,7 @@ def _microseconds(problem: Problem, tiles: Tiles, rows: Rows, device: Device) ->
     fixed, by_columns = _STAGES[step, tiles.span(problem, rows) == 1]
     stage = (fixed + by_columns * share) * (1 + _THROTTLING * busy) * _CLUSTERS[tiles.cluster]
     stage *= _HALF_EMPTY if down % tiles.cluster else 1
+    stage *= _FEW_ROWS if problem.m < ROWS else 1
     stage *= _SPLIT_LINES if problem.b.data.strides[0] % STAGE_K else 1
     stage *= _AGAINST_FAST_SUMS if (step, problem.precision) == (WHOLE, "fast") else 1
     finish = _FINISH * share * (1 if sends_boxes(problem) else _UNSTAGED * (1 + problem.accumulate))
