@@ -38,7 +38,7 @@ def main():
             run(sys.executable, "-S", "-c", USE, folder, **options)
             command = (folder / "bin" / "gemm-backends", "explain", 4096, 4096, 4096, "rowwise", "--device", "sm_90")
             report = run(sys.executable, "-S", *command, stdout=subprocess.PIPE, **options).stdout
-            assert "cublaslt (rowwise)" in report, report
+            assert "hopper (prefill)" in report, report
             print(f"works when installed from {source}")
 
 

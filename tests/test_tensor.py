@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 import torch
-from support.operands import bits, scaled
+from support.operands import bits, held_bytes, scaled
 from support.oracle import BLOCKS, E4M3, E5M2, E8M0, FORMATS, assert_same, grid, table, values
 from torch.utils import _pytree as pytree
 
@@ -151,11 +151,9 @@ def test_a_prepared_weight_is_a_compact_snapshot(any_gpu, scaling, n, k):
     prepared, wanted = gb.prepare(weight), values(weight)
     bits(weight.data).zero_(), bits(weight.scale).zero_()
     assert_same(values(prepared), wanted)
-    held = (prepared.data, prepared.scale, prepared._prepared.data, prepared._prepared.scale)
-    storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in held}
     padded = (-(-n // 8) * 8, -(-k // 16) * 16)
     scale_bytes = torch.Size(grid(padded, weight.block)).numel() * weight.scale.itemsize
-    assert sum(storages.values()) <= 1.1 * (padded[0] * padded[1] + scale_bytes)
+    assert held_bytes(prepared) <= 1.1 * (padded[0] * padded[1] + scale_bytes)
 
 
 @pytest.mark.parametrize("scaling", BLOCKS)
