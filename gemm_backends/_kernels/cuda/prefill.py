@@ -25,7 +25,7 @@ def _step(problem: Problem) -> int:
 
 
 def function(problem: Problem, tiles: Tiles, rows: Rows) -> source.Function:
-    """It does not depend on M or N."""
+    """M never changes it, and N only through the output's alignment or a single block of weight rows."""
     a, b, out, step, span = problem.a, problem.b, problem.out, _step(problem), tiles.span(problem, rows)
     scale_bytes = 4 * STAGE_K // step * (ROWS + (tiles.columns if span == 1 else 16))
     room = _SHARED_BYTES - _BOXES_BYTES * sends_boxes(problem) - _FINISHING_BYTES

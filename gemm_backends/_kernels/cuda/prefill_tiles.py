@@ -29,7 +29,7 @@ _SPLIT_LINES = 1.15  # the weight's rows start inside cache lines
 _AGAINST_FAST_SUMS = 1.08  # what the library gains from precision="fast", which its figures leave out
 _LAUNCH, _FINISH = 2.94, 2.17
 _UNSTAGED = 3  # a guess, for an output that is written from the registers
-_BANDWIDTH_SHARE, _OVERLAP = 0.9, 4  # as in decode_tiles.py
+_BANDWIDTH_SHARE, _OVERLAP = 0.9, 4  # decode_tiles.py explains them
 
 
 class Rows(enum.IntEnum):
