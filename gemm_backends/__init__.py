@@ -5,6 +5,7 @@ import pkgutil
 # In a checkout that shadows an installed copy, this still finds the installed native module.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from gemm_backends import nn
 from gemm_backends._bench.tune import tune
 from gemm_backends._cat import cat
 from gemm_backends._errors import CheckpointError, LimitsError, UnsupportedError
@@ -13,6 +14,7 @@ from gemm_backends._ops.linear import linear
 from gemm_backends._ops.matmul import matmul
 from gemm_backends._ops.prepare import prepare
 from gemm_backends._ops.quantize import quantize
+from gemm_backends._ops.scaled_mm import scaled_mm
 from gemm_backends._ops.scales import pad_scales, unpad_scales
 from gemm_backends._ops.warmup import warmup
 from gemm_backends._plan import Plan
@@ -32,10 +34,12 @@ __all__ = [
     "explain_matmul",
     "linear",
     "matmul",
+    "nn",
     "pad_scales",
     "prepare",
     "quantize",
     "register_backend",
+    "scaled_mm",
     "tune",
     "unpad_scales",
     "warmup",

@@ -13,6 +13,7 @@ from gemm_backends._encodings import ENCODINGS, as_bits
 from gemm_backends._kernels import tiles
 from gemm_backends._kernels.codec import LEAST_NORMAL, codec_of, encode, from_bits, scale_value
 from gemm_backends._kernels.grid import block_of, in_units, offsets, span, tiles_along, times_per_unit, within
+from gemm_backends._kernels.launch import launcher
 from gemm_backends._kernels.quantize_torch import ROUND_UP_CARRY, Quantisation
 
 _MEASURE_PROGRAMS_PER_MULTIPROCESSOR = 4
@@ -20,10 +21,38 @@ _MAX_PARTIAL_MAXIMA = 512  # that one tile of the cast reads
 
 
 @triton.jit
-def _load_finite_or_nan(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def load_finite_or_nan(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Loads as float32, with infinities turned into NaN: maxima then skip them, and the cast keeps them."""
     x = tl.load(pointers, mask, other=0.0).to(tl.float32)
     return tl.fma(x, 0.0, x)
+
+
+@triton.jit
+def choose_scales(
+    found: tl.tensor, E8M0: tl.constexpr, SOURCE: tl.constexpr, MAX_EXPONENT: tl.constexpr, CARRY: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The scales to store and their reciprocals, from maxima, or from scales if that is the SOURCE."""
+    if E8M0:
+        bits = found.to(tl.int32, bitcast=True)
+        byte = bits >> 23 if SOURCE == "scale" else tl.maximum(((bits + CARRY) >> 23) - MAX_EXPONENT, 0)
+        if SOURCE == "amax":
+            byte = tl.where((bits & 0x7F800000) == 0x7F800000, 255, byte)
+        stored = byte.to(tl.uint8)
+        if SOURCE == "scale" or SOURCE == "amax":
+            inverse = scale_value((254 - byte).to(tl.uint8))
+        else:  # a measured scale is never one of the two bytes with an irregular reciprocal
+            inverse = from_bits((254 - byte) << 23)
+    else:
+        stored = found if SOURCE == "scale" else tl.math.div_rn(found, 1.75 * (1 << MAX_EXPONENT))
+        stored = tl.where(tl.abs(stored) < LEAST_NORMAL, LEAST_NORMAL, stored)
+        inverse = tl.math.div_rn(1.0, stored)
+    return stored, inverse
+
+
+def encoding_constants(how: Quantisation, device: Device) -> tuple[object, ...]:
+    """A cast's last arguments, from MAX_EXPONENT on."""
+    carry = ROUND_UP_CARRY if how.rounding == "up" else 0
+    return ENCODINGS[how.dtype].max_exponent, carry, *codec_of(how.dtype, device)
 
 
 @triton.jit
@@ -64,7 +93,7 @@ def measure_kernel(
     for tile in range(split, tiles_along(band_rows, TILE_R) * tiles_across, splits):
         r, c = top + span(tile // tiles_across, TILE_R, 1), left + span(tile % tiles_across, TILE_C, 1)
         pointers = x + group * x_group_stride + offsets(r, x_row_stride, c, x_column_stride)
-        largest = tl.maximum(largest, tl.abs(_load_finite_or_nan(pointers, within(r, bottom, c, right))))
+        largest = tl.maximum(largest, tl.abs(load_finite_or_nan(pointers, within(r, bottom, c, right))))
     maxima += group * maxima_group_stride + j * maxima_column_stride + split
     if EACH_ROW:
         each = top + tl.arange(0, TILE_R)
@@ -127,7 +156,7 @@ def cast_kernel(
     pointers = x + offsets(r, x_row_stride, c, x_column_stride)
     if TWO_ROWS_EACH:  # a thread then holds whole blocks of a transposed input, and finds their maxima alone
         pointers = tl.max_contiguous(pointers, (2, 1))
-    values = _load_finite_or_nan(pointers, within(r, rows, c, columns))
+    values = load_finite_or_nan(pointers, within(r, rows, c, columns))
 
     unit_r, unit_c = span(i, TILE_R, UNIT_R), span(j, TILE_C, UNIT_C)
     block_r, block_c = block_of(unit_r, BLOCK_R), block_of(unit_c, BLOCK_C)
@@ -143,21 +172,7 @@ def cast_kernel(
             if SOURCE == "amax":
                 found = tl.abs(found)
 
-    if scale.dtype.element_ty == tl.uint8:
-        bits = found.to(tl.int32, bitcast=True)
-        byte = bits >> 23 if SOURCE == "scale" else tl.maximum(((bits + CARRY) >> 23) - MAX_EXPONENT, 0)
-        if SOURCE == "amax":
-            byte = tl.where((bits & 0x7F800000) == 0x7F800000, 255, byte)
-        stored = byte.to(tl.uint8)
-        if SOURCE == "scale" or SOURCE == "amax":
-            inverse = scale_value((254 - byte).to(tl.uint8))
-        else:  # a measured scale is never one of the two bytes with an irregular reciprocal
-            inverse = from_bits((254 - byte) << 23)
-    else:
-        stored = found if SOURCE == "scale" else tl.math.div_rn(found, 1.75 * (1 << MAX_EXPONENT))
-        stored = tl.where(tl.abs(stored) < LEAST_NORMAL, LEAST_NORMAL, stored)
-        inverse = tl.math.div_rn(1.0, stored)
-
+    stored, inverse = choose_scales(found, scale.dtype.element_ty == tl.uint8, SOURCE, MAX_EXPONENT, CARRY)
     codes = encode(times_per_unit(values, inverse), MANTISSA, FNUZ, HARDWARE)
     tl.store(data + offsets(r, data_row_stride, c, 1), codes, within(r, out_rows, c, out_columns))
     # Of the units in a block, the first writes its scale.
@@ -167,11 +182,11 @@ def cast_kernel(
 
 
 def bind(
-    how: Quantisation, x: Tensor, data: Tensor, device: Device
+    how: Quantisation, x: Tensor, data: Tensor, scale: Tensor, device: Device
 ) -> Callable[[Tensor, Tensor | None, Tensor, Tensor], None]:
-    """`quantize_torch.quantize_into` for non-empty tensors with the shapes and strides of these."""
+    """`quantize_torch.quantize_into` for non-empty tensors laid out as these. It reads only their addresses."""
     groups, rows, columns = x.shape
-    x_strides, data_strides = x.stride(), data.stride()[:2]
+    x_strides, data_strides, scale_strides = x.stride(), data.stride()[:2], scale.stride()
     shape, out_shape = (rows, columns), (data.shape[1], data.shape[2])
     block = effective_block(how.block, out_shape)
     if block == (WHOLE, WHOLE) and shape == out_shape and x[0].is_contiguous() and data[0].is_contiguous():
@@ -188,23 +203,20 @@ def bind(
         measure, splits = _bind_measure((groups, *shape), x_strides, block, most_splits, device)
         source = "partial"
 
-    grid = (groups * ceil_div(out_shape[0], tile.rows) * ceil_div(out_shape[1], tile.columns),)
+    programs = groups * ceil_div(out_shape[0], tile.rows) * ceil_div(out_shape[1], tile.columns)
+    launch = launcher(cast_kernel, programs, tile.warps)
     constants = (
         *(*block, tile.rows, tile.columns, *unit, source, splits, groups > 1),
         transposed and tile.holds_blocks and tile.rows >= 2 and unit[1] <= 32,
-        ENCODINGS[how.dtype].max_exponent,
-        ROUND_UP_CARRY if how.rounding == "up" else 0,
-        *codec_of(how.dtype, device),
+        *encoding_constants(how, device),
     )
 
     def run(x: Tensor, given: Tensor | None, data: Tensor, scale: Tensor) -> None:
         scale = as_bits(scale)
         given = measure(x) if measure else scale if given is None else as_bits(given)
-        cast_kernel[grid](
-            *(x, given, as_bits(data), scale, *shape, *out_shape),
-            *(*x_strides, *given.stride()[:3], *data_strides, *scale.stride(), *constants),
-            num_warps=tile.warps,
-        )
+        given_strides = scale_strides if given is scale else given.stride()[:3]
+        numbers = (*shape, *out_shape, *x_strides, *given_strides, *data_strides, *scale_strides, *constants)
+        launch((x, given, as_bits(data), scale), numbers)
 
     return run
 
@@ -229,13 +241,16 @@ def _bind_measure(
     wanted = ceil_div(_MEASURE_PROGRAMS_PER_MULTIPROCESSOR * device.multiprocessors, groups * down * across)
     splits = min(tiles.next_power_of_2(min(wanted, tile_count)), most_splits)
 
+    launch = launcher(measure_kernel, groups * down * across * splits, tile.warps)
+    steps = torch.empty((*grid, splits), device="meta").stride()
+    numbers = (
+        *(rows, columns, *strides, *band, down, across, splits),
+        *(*(steps[axis] for axis in order), each_row, tile.rows, tile.columns),
+    )
+
     def run(x: Tensor) -> Tensor:
         maxima = torch.empty((*grid, splits), dtype=torch.float32, device=x.device)
-        measure_kernel[(groups * down * across * splits,)](
-            *(x, maxima, rows, columns, *strides, *band, down, across, splits),
-            *(*(maxima.stride(axis) for axis in order), each_row, tile.rows, tile.columns),
-            num_warps=tile.warps,
-        )
+        launch((x, maxima), numbers)
         return maxima
 
     return run, splits

@@ -192,3 +192,11 @@ def measure_tiles(shape: Shape, transposed: bool) -> CastTiles:
     sides[along] = min(next_power_of_2(shape[along]), 64 if transposed else _MEASURE_ELEMENTS)
     sides[other] = min(next_power_of_2(shape[other]), _MEASURE_ELEMENTS // sides[along])
     return CastTiles(sides[0], sides[1], max(1, sides[0] * sides[1] // 1024), holds_blocks=False)
+
+
+MAXIMA_TILES = CastTiles(64, 256, 8, holds_blocks=False)
+
+
+def both_cast_tiles(length: int) -> CastTiles:
+    """For a cast of a matrix and its transpose, in blocks of `length` along each."""
+    return CastTiles(128, 128, 8, holds_blocks=length != WHOLE)

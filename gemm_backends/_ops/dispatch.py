@@ -25,6 +25,10 @@ def intercepted(*tensors: Tensor | None) -> bool:
     )
 
 
+def must_dispatch(*tensors: Tensor | None) -> bool:
+    return is_compiling() or bool(active_modes()) or intercepted(*tensors)
+
+
 def without_e8m0(arguments: Sequence[Any]) -> list[Any]:
     """Inductor (2.13 and before) cannot compile a mutating operator with an E8M0 argument, so those pass as bytes."""
     return [as_bits(item) if isinstance(item, Tensor) and item.dtype == E8M0 else item for item in arguments]

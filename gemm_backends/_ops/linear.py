@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from gemm_backends import _vendor
+from gemm_backends._arrays import Array, any_foreign, borrowed, like
 from gemm_backends._blocks import SCALINGS, Block, Scaling, default_scale_dtype, grid_shape, paired_block, parse_block
 from gemm_backends._cache import Bound, Cache
 from gemm_backends._device import describe
@@ -19,13 +20,13 @@ from gemm_backends._ops.dispatch import (
     LIBRARY,
     active_modes,
     define,
-    intercepted,
     is_compiling,
+    must_dispatch,
     with_e8m0,
     without_e8m0,
 )
 from gemm_backends._ops.linear_plan import RunLinear, plan_linear
-from gemm_backends._ops.matrices import weight_storage
+from gemm_backends._ops.matrices import as_matrix, weight_storage
 from gemm_backends._ops.product import Output, run_cached
 from gemm_backends._ops.quantize import check_wide_input, checked_given, given_scale_dtype
 from gemm_backends._stored import Stored, signature
@@ -37,37 +38,43 @@ _repeats: Cache[tuple[RunLinear, bool]] = Cache()
 
 
 def linear(
-    x: Tensor,
+    x: Array,
     weight: ScaledTensor,
-    bias: Tensor | None = None,
+    bias: Array | None = None,
     *,
     activations: Scaling = "auto",
-    input_scale: Tensor | None = None,
+    input_scale: Array | None = None,
     out_dtype: torch.dtype | None = None,
-    out: Tensor | None = None,
+    out: Array | None = None,
     precision: str = "high",
     backend: str | None = None,
-) -> Tensor:
+) -> Tensor | Array:
     """`x [..., K] @ weight [N, K].T + bias`, in `x`'s type. Differentiable in `x` and `bias`.
 
     `activations` is the scaling that `x` is quantised to, "none" to keep it wide, or "auto" for the faster of "none"
     and the scaling paired with the weight's. "auto" chooses by size, so a row's result can depend on the batch.
-    `input_scale` replaces the measured scale of `x`. The other arguments are those of `matmul`.
+    `input_scale` replaces the measured scale of `x`. The other arguments are those of `matmul`. The result is of
+    `x`'s kind, which may be another library's array.
     """
     key = None
     # A pair is left out of the shortcut, where (1.0, 32.0) would pass for (1, 32).
-    plain = input_scale is None and out is None and type(activations) is str
+    plain = out is None and type(activations) is str
     if plain and not (is_compiling() or active_modes()) and forward_ad._current_level < 0:
         try:
-            key = _repeat_key(x, weight, bias, activations, out_dtype, precision, backend)
+            key = _repeat_key(x, weight, bias, input_scale, activations, out_dtype, precision, backend)
             if (repeat := _repeats.entries.get(key)) is not None:
                 run, prepared = repeat
                 held: Any = weight._prepared if prepared else weight._stored
-                return run(x, None, held.data, held.scale, bias, None)
+                return run(x, None if input_scale is None else input_scale.detach(), held.data, held.scale, bias, None)
         except (AttributeError, TypeError):  # the checks below say what is wrong
             key = None
         except UnsupportedError:
             pass  # plan again, round what this stream lacks
+    if any_foreign(x, bias, input_scale, out):
+        with borrowed(x=x, bias=bias, input_scale=input_scale, out=out) as tensors:
+            options: dict[str, Any] = {"out_dtype": out_dtype, "precision": precision, "backend": backend}
+            result = linear(**tensors, weight=weight, activations=activations, **options)
+            return like(x, result) if out is None else out
     mode, given, output = check_linear(x, weight, bias, activations, input_scale, out_dtype, out, precision, backend)
     stored, flipped = linear_weight(weight, mode, given, precision)
     differentiable = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
@@ -83,9 +90,10 @@ def linear(
     block, name = (None, mode) if isinstance(mode, str) else (mode, "")
     data = stored.data
     arguments = (x, given, data, stored.scale, stored.block, flipped, bias, block, name, precision, backend)
-    if not (is_compiling() or differentiable or active_modes() or intercepted(x, given, data, bias, out)):
+    if not (differentiable or must_dispatch(x, given, data, bias, out)):
         result = _run(*arguments, output.shape, output.dtype, out)
-        if key is not None and (kept := _runs.entries.get(_run_key(*arguments, output.shape, output.dtype, out))):
+        repeats = key is not None and signature(given) == signature(input_scale)  # which it passes on as it is
+        if repeats and (kept := _runs.entries.get(_run_key(*arguments, output.shape, output.dtype, out))):
             _repeats.put(key, (kept, stored is weight._prepared))
         return result
     if out is None:
@@ -94,14 +102,14 @@ def linear(
     return out
 
 
-def _repeat_key(x: Tensor, weight: ScaledTensor, bias: Tensor | None, *options: object) -> object:
+def _repeat_key(x: Tensor, weight: ScaledTensor, bias: Tensor | None, given: Tensor | None, *options: object) -> object:
     """All that the checks and the plan depend on, found with little work. None if the call must take the long way."""
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         return None
     stored, prepared = weight._stored, weight._prepared
     try:
         tokens = stored.token or stored.make_token(), prepared and (prepared.token or prepared.make_token())
-        return signature(x), tokens, weight._transposed, signature(bias), options
+        return signature(x), tokens, weight._transposed, signature(bias), signature(given), options
     except RuntimeError:  # a tensor with no address
         return None
 
@@ -220,9 +228,12 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         transpose = wrap(Stored(data, scale, block), transposed=not ctx.flipped)
         grads[0] = linear(grad, transpose, activations="none", out_dtype=ctx.x_dtype, precision=ctx.precision)
     if ctx.needs_input_grad[6]:
-        rows = grad.flatten(0, -2) if grad.dim() > 1 else grad[None]
-        grads[6] = rows.sum(0, dtype=torch.float32).to(ctx.bias_dtype)
+        grads[6] = bias_gradient(grad, ctx.bias_dtype)
     return tuple(grads)
+
+
+def bias_gradient(grad: Tensor, dtype: torch.dtype) -> Tensor:
+    return as_matrix(grad).sum(0, dtype=torch.float32).to(dtype)
 
 
 _SHARED = (

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gemm_backends import _vendor
+from gemm_backends._arrays import Array, any_foreign, borrowed
 from gemm_backends._cache import Bound, Cache
 from gemm_backends._device import Device, describe
 from gemm_backends._errors import UnsupportedError
@@ -25,17 +26,18 @@ def matmul(
     a: ScaledTensor,
     b: ScaledTensor,
     *,
-    bias: Tensor | None = None,
+    bias: Array | None = None,
     out_dtype: torch.dtype | None = None,
-    out: Tensor | None = None,
+    out: Array | None = None,
     accumulate: bool = False,
     precision: str = "high",
     backend: str | None = None,
-) -> Tensor:
+) -> Tensor | Array:
     """`a [..., M, K] @ b [K, N] + bias [N]`, for any pair of blocks, shapes and strides. Not differentiable.
 
     The result is bfloat16 unless `out_dtype` or `out` says float16 or float32, and is rounded once. `accumulate` adds
     it to `out`. `precision` is "exact", "high" or "fast". A named `backend` runs or raises `UnsupportedError`.
+    `bias` and `out` may be another library's arrays.
     """
     if is_compiling() or active_modes():
         return _dispatch(a, b, bias, out_dtype, out, accumulate, precision, backend)
@@ -133,6 +135,11 @@ def _dispatch(
     precision: str,
     backend: str | None,
 ) -> Tensor:
+    if any_foreign(bias, out):
+        with borrowed(bias=bias, out=out) as tensors:
+            options: dict[str, Any] = {"accumulate": accumulate, "precision": precision, "backend": backend}
+            result = matmul(a, b, **tensors, out_dtype=out_dtype, **options)
+        return result if out is None else out
     output = check_matmul(a, b, bias, out_dtype, out, accumulate, precision, backend)
     left, (right, flipped) = a._stored, weight_storage(b, False, a._stored.scale.dtype, precision)
     operands = (left.data, left.scale, left.block, a._transposed, right.data, right.scale, right.block, flipped)
@@ -144,14 +151,14 @@ def _dispatch(
     return out
 
 
-def _run_operator(
+def run_matmul(
     a: Tensor,
     a_scale: Tensor,
-    a_block: list[int],
+    a_block: Sequence[int],
     a_flipped: bool,
     b: Tensor,
     b_scale: Tensor,
-    b_block: list[int],
+    b_block: Sequence[int],
     b_flipped: bool,
     bias: Tensor | None,
     precision: str,
@@ -185,7 +192,7 @@ def _run_operator(
 
 def _run_operator_into(*arguments: Any) -> None:
     *shared, out, accumulate = with_e8m0(arguments)
-    _run_operator(*shared, shape=out.shape, dtype=out.dtype, out=out, accumulate=accumulate)  # type: ignore[misc]
+    run_matmul(*shared, shape=out.shape, dtype=out.dtype, out=out, accumulate=accumulate)  # type: ignore[misc]
 
 
 _SHARED = (
@@ -194,7 +201,7 @@ _SHARED = (
 )
 _matmul = define(
     f"matmul({_SHARED}, SymInt[] shape, ScalarType dtype) -> Tensor",
-    _run_operator,
+    run_matmul,
     lambda a, *rest: a.new_empty(rest[-2], dtype=rest[-1]),
 )
 _matmul_into = define(

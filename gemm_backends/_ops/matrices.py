@@ -1,6 +1,7 @@
 """Turns the caller's tensors, of any rank and orientation, into the matrices that plans speak of."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -35,13 +36,17 @@ def matrix_shape(tensor: Tensor) -> tuple[int, int]:
     return math.prod(tensor.shape[:-1]), tensor.shape[-1]
 
 
-def views_as_matrix(tensor: Tensor) -> bool:
-    """Whether all axes but the last merge into one without a copy."""
+def can_view(tensor: Tensor, shape: Sequence[int]) -> bool:
     try:
-        tensor.view(matrix_shape(tensor))
+        tensor.view(shape)
     except RuntimeError:
         return False
     return True
+
+
+def views_as_matrix(tensor: Tensor) -> bool:
+    """Whether all axes but the last merge into one without a copy."""
+    return can_view(tensor, matrix_shape(tensor))
 
 
 def as_matrix(tensor: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from gemm_backends._blocks import grid_shape
 from gemm_backends._device import Device
 from gemm_backends._kernels import quantize_torch
 from gemm_backends._kernels.quantize_torch import Quantisation
-from gemm_backends._ops.matrices import views_as_matrix
+from gemm_backends._ops.matrices import can_view, views_as_matrix
 from gemm_backends._problem import Matrix
 
 # quantise(x, given amax or scale in the compact shape) returns (data, scale).
@@ -27,6 +27,10 @@ def empty_result(
     if description and _wants_rows_first(how, description):
         return data, torch.empty((across, *shape[:-2], down), dtype=how.scale_dtype, device=device).movedim(0, -1)
     return data, torch.empty((*shape[:-2], down, across), dtype=how.scale_dtype, device=device)
+
+
+def allocator(like: Tensor, device: torch.device) -> Callable[[], Tensor]:
+    return functools.partial(torch.empty_strided, like.shape, like.stride(), dtype=like.dtype, device=device)
 
 
 def _wants_rows_first(how: Quantisation, device: Device) -> bool:
@@ -49,10 +53,7 @@ def bind_quantiser(
         data, scale = (matrix.allocate(torch.device("meta")) for matrix in into)
     else:
         data, scale = empty_result(x.shape, how, description, "meta")
-    allocate_data, allocate_scale = (
-        functools.partial(torch.empty_strided, part.shape, part.stride(), dtype=part.dtype, device=x.device)
-        for part in (data, scale)
-    )
+    allocate_data, allocate_scale = allocator(data, x.device), allocator(scale, x.device)
     # One-row blocks ignore the leading axes, and one tall matrix fills tiles better than many short ones.
     stack = into is not None or (how.block[0] == 1 and views_as_matrix(x))
 
@@ -60,19 +61,21 @@ def bind_quantiser(
         groups, rows = math.prod(tensor.shape[:-2]), tensor.shape[-2]
         return tensor.reshape((1, groups * rows, tensor.shape[-1]) if stack else (groups, rows, tensor.shape[-1]))
 
-    fill: Callable[[Tensor, Tensor | None, Tensor, Tensor], None]
+    def fill_in_torch(x: Tensor, given: Tensor | None, data: Tensor, scale: Tensor) -> None:
+        quantize_torch.quantize_into(how, grouped(x.detach()), given, grouped(data), grouped(scale))
+
+    fill: Callable[[Tensor, Tensor | None, Tensor, Tensor], None] = fill_in_torch
+    copies = False
     if description.has_triton and x.numel():
         from gemm_backends._kernels import quantize
 
         example = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
-        fill = quantize.bind(how, grouped(example), grouped(data), description)
-    else:
-        fill = functools.partial(quantize_torch.quantize_into, how)
+        fill = quantize.bind(how, grouped(example), grouped(data), grouped(scale), description)
+        copies = not can_view(example, grouped(example).shape)
 
     def run(x: Tensor, given: Tensor | None) -> tuple[Tensor, Tensor]:
         data, scale = allocate_data(), allocate_scale()
-        x = x.detach() if x.requires_grad else x
-        fill(grouped(x), None if given is None else grouped(given), grouped(data), grouped(scale))
+        fill(grouped(x.detach()) if copies else x, None if given is None else grouped(given), data, scale)
         return data, scale
 
     return run

@@ -6,20 +6,21 @@ import torch
 from torch import Tensor
 
 from gemm_backends import _vendor
+from gemm_backends._arrays import Array, any_foreign, borrowed
 from gemm_backends._blocks import Block, Scaling, default_scale_dtype, parse_block
 from gemm_backends._cache import Cache
 from gemm_backends._device import describe
 from gemm_backends._encodings import (
-    E4M3_OF_FAMILY,
     E8M0,
     ENCODINGS,
     SCALE_DTYPES,
     WIDE_DTYPES,
     check_dtype,
+    in_family,
     stored_scale,
 )
 from gemm_backends._kernels.quantize_torch import Quantisation
-from gemm_backends._ops.dispatch import active_modes, define, intercepted, is_compiling
+from gemm_backends._ops.dispatch import define, must_dispatch
 from gemm_backends._ops.quantiser import Quantise, bind_quantiser, empty_result
 from gemm_backends._stored import Stored, signature
 from gemm_backends._tensor import ScaledTensor, check_device, check_tensor, on_grid, wrap
@@ -28,13 +29,13 @@ _runs: Cache[Quantise] = Cache()
 
 
 def quantize(
-    x: Tensor,
+    x: Array,
     scaling: Scaling,
     *,
     dtype: torch.dtype | None = None,
     dim: int = -1,
-    amax: Tensor | None = None,
-    scale: Tensor | None = None,
+    amax: Array | None = None,
+    scale: Array | None = None,
     scale_dtype: torch.dtype | None = None,
     rounding: str = "up",
 ) -> ScaledTensor:
@@ -43,7 +44,13 @@ def quantize(
     `dtype=None` is the e4m3 encoding native to `x`'s device. `dim=-2` equals `quantize(x.T, ...).T`. `amax` or `scale`,
     on `x`'s device and shaped as the result's `.scale`, replaces the measured one, and larger values saturate.
     `rounding` is for E8M0 scales: "up" never clips, "floor" is the OCP rule. NaN and infinity become NaN.
+    Any of the three tensors may be another library's array.
     """
+    if any_foreign(x, amax, scale):
+        with borrowed(x=x, amax=amax, scale=scale) as tensors:
+            return quantize(
+                **tensors, scaling=scaling, dtype=dtype, dim=dim, scale_dtype=scale_dtype, rounding=rounding
+            )
     check_wide_input("x", x, min_axes=2)
     block = parse_block("scaling", scaling)
     if dtype is not None:
@@ -76,12 +83,26 @@ def quantize(
 
     if transposed:
         x, given = x.mT, None if given is None else given.mT
-    arguments = (given, block, dtype, scale_dtype, rounding, source)
-    if is_compiling() or active_modes() or intercepted(x, given):
-        data, scales = _quantize(x.detach(), *arguments)
+    encoding = (torch.float8_e4m3fn, True) if dtype is None else (dtype, False)
+    return wrap(_stored(x, given, block, *encoding, scale_dtype, rounding, source), transposed)
+
+
+def quantize_native(x: Tensor, block: Block, dtype: torch.dtype) -> Stored:
+    """For checked arguments, in the twin of `dtype` that is native to the device."""
+    return _stored(x, None, *measured(block, dtype))
+
+
+def measured(block: Block, dtype: torch.dtype, known: Tensor | None = None) -> tuple[Any, ...]:
+    """The operator's arguments from `block` on, for that. `known` scales are ones that were measured before."""
+    return block, dtype, True, default_scale_dtype(block), "up", "measured" if known is None else "scale"
+
+
+def _stored(x: Tensor, given: Tensor | None, block: Block, *rest: Any) -> Stored:
+    if must_dispatch(x, given):
+        data, scale = _quantize(x.detach(), given, block, *rest)
     else:
-        data, scales = _run(x, *arguments)
-    return wrap(Stored(data, scales, block), transposed)
+        data, scale = run_quantize(x, given, block, *rest)
+    return Stored(data, scale, block)
 
 
 def check_wide_input(name: str, x: Tensor, min_axes: int) -> None:
@@ -103,31 +124,28 @@ def given_scale_dtype(scale: Tensor) -> torch.dtype:
     return E8M0 if scale.dtype == E8M0 else torch.float32
 
 
-def native_e4m3(device: torch.device) -> torch.dtype:
-    return E4M3_OF_FAMILY["ocp" if device.type == "meta" else describe(device).facts.encodings]
+def quantisation(x: Tensor, block: Any, dtype: torch.dtype, native: bool, *rest: Any) -> Quantisation:
+    family = describe(x.device).facts.encodings if native and not x.is_meta else None
+    return Quantisation((block[0], block[1]), in_family(dtype, family), *rest)
 
 
-def _quantisation(x: Tensor, block: Any, dtype: torch.dtype | None, *rest: Any) -> Quantisation:
-    return Quantisation((block[0], block[1]), dtype or native_e4m3(x.device), *rest)
-
-
-def _run(x: Tensor, given: Tensor | None, block: Any, *rest: Any) -> tuple[Tensor, Tensor]:
+def run_quantize(x: Tensor, given: Tensor | None, block: Any, *rest: Any) -> tuple[Tensor, Tensor]:
     key = (signature(x), *block, *rest)
     run = _runs.entries.get(key)
     if run is None:
-        quantise = bind_quantiser(x, _quantisation(x, block, *rest), describe(x.device))
+        quantise = bind_quantiser(x, quantisation(x, block, *rest), describe(x.device))
         run = _runs.put(key, _vendor.on_device(x.device, quantise))
     return run(x, given)
 
 
-def _fake(x: Tensor, given: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+def fake_quantize(x: Tensor, given: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
     description = None if x.device.type == "meta" else describe(x.device)
-    return empty_result(x.shape, _quantisation(x, *rest), description, x.device)
+    return empty_result(x.shape, quantisation(x, *rest), description, x.device)
 
 
 _quantize = define(
-    "quantize(Tensor x, Tensor? given, int[] block, ScalarType? dtype, ScalarType scale_dtype, str rounding, "
-    "str source) -> (Tensor, Tensor)",
-    _run,
-    _fake,
+    "quantize(Tensor x, Tensor? given, int[] block, ScalarType dtype, bool native, ScalarType scale_dtype, "
+    "str rounding, str source) -> (Tensor, Tensor)",
+    run_quantize,
+    fake_quantize,
 )

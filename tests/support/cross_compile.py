@@ -18,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 import gemm_backends as gb
 from gemm_backends import _device
 from gemm_backends._kernels import gemm, rebase, relay, rescale, tiles, widen
+from gemm_backends._ops.quantize_both import quantize_both
 from support.oracle import BLOCKS, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, E8M0, RECIPES, grid
 
 MATRIX_INSTRUCTION = re.compile(r"\b(?:v_mfma|v_wmma|mma\.sync|wgmma\.mma_async|tcgen05\.mma)[\w.:]*")
@@ -69,6 +70,9 @@ def cases(device):
     def cast(scaling, columns=1024, **options):
         return lambda: gb.quantize(torch.empty(256, columns, dtype=torch.bfloat16), scaling, **options)
 
+    def both(scaling):
+        return lambda: quantize_both(torch.empty(256, 1024, dtype=torch.bfloat16), BLOCKS[scaling], E4M3)
+
     def lay_out():
         tiling = device.limits.scale_layouts["tiled_128x4"].tiling((256, 32))
         relay.lay_out_scales(
@@ -108,6 +112,7 @@ def cases(device):
         "float32": layer(torch.float32),
         "cast": cast("mxfp8"),
         "cast in two passes": cast("tensorwise", dtype=e5m2),
+        "cast both ways": both("rowwise"),
         "lay out": lay_out,
         "convert": convert,
         "widen": widened,

@@ -1,0 +1,91 @@
+"""A matrix quantised along each of its axes, for the two products of a training step that read it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gemm_backends import _vendor
+from gemm_backends._blocks import SCALINGS, Block, round_up
+from gemm_backends._cache import Cache
+from gemm_backends._device import describe
+from gemm_backends._kernels.quantize_torch import Quantisation, quantize_into
+from gemm_backends._ops.dispatch import define, is_compiling, must_dispatch
+from gemm_backends._ops.quantiser import allocator, empty_result
+from gemm_backends._ops.quantize import measured, quantisation
+from gemm_backends._stored import Stored, signature
+
+# The transpose's rows are padded with zeros to a multiple of this, so that no product has to copy them.
+_ROW_BYTES = 16
+
+_Results = tuple[Tensor, Tensor, Tensor, Tensor]
+_runs: Cache[Callable[[Tensor, Tensor | None], _Results]] = Cache()
+
+
+def quantize_both(x: Tensor, block: Block, dtype: torch.dtype) -> tuple[Stored, Stored]:
+    """`x [R, C]` and `x.T`, each in `block`, which is an activations' scaling. `x.T` has zeros after its R columns.
+
+    The encoding is `dtype`'s twin that is native to the device.
+    """
+    amax = _traced_amax(x) if is_compiling() and block == SCALINGS["tensorwise"] else None
+    results = _quantize_both(x.detach(), amax, block, dtype) if must_dispatch(x) else _run(x, amax, block, dtype)
+    return Stored(results[0], results[1], block), Stored(results[2], results[3], block)
+
+
+def _traced_amax(x: Tensor) -> Tensor | None:
+    """In plain torch, so that the compiler can measure x in the kernel that makes it.
+
+    That kernel may hold x more precisely than it stores it, which the limit and the rounding here make up for.
+    """
+    if x.numel() == 0:
+        return None
+    sizes = x.detach().abs()
+    return torch.where(sizes <= torch.finfo(x.dtype).max, sizes, 0).amax()
+
+
+def _quantisation(x: Tensor, block: Sequence[int], dtype: torch.dtype) -> Quantisation:
+    return quantisation(x, *measured((block[0], block[1]), dtype))
+
+
+def _empty_results(x: Tensor, how: Quantisation, device: torch.device | str) -> _Results:
+    description, (rows, columns) = None if x.device.type == "meta" else describe(x.device), x.shape
+    return (
+        *empty_result((rows, columns), how, description, device),
+        *empty_result((columns, round_up(rows, _ROW_BYTES)), how, description, device),
+    )
+
+
+def _bind(x: Tensor, how: Quantisation) -> Callable[[Tensor, Tensor | None], _Results]:
+    description, examples = describe(x.device), _empty_results(x, how, "meta")
+    allocators = [allocator(example, x.device) for example in examples]
+
+    def fill_in_torch(x: Tensor, _: Tensor | None, *results: Tensor) -> None:
+        for matrix, (data, scale) in ((x.detach(), results[:2]), (x.detach().T, results[2:])):
+            quantize_into(how, matrix[None], None, data[None], scale[None])
+
+    fill: Callable[..., None] = fill_in_torch
+    if description.has_triton and x.numel():
+        from gemm_backends._kernels import quantize_both
+
+        fill = quantize_both.bind(how, x, examples, description)
+
+    def run(x: Tensor, amax: Tensor | None) -> Any:
+        results = tuple([allocate() for allocate in allocators])
+        fill(x, amax, *results)
+        return results
+
+    return _vendor.on_device(x.device, run)
+
+
+def _run(x: Tensor, amax: Tensor | None, block: Sequence[int], dtype: torch.dtype) -> _Results:
+    key = (signature(x), *block, dtype)
+    run = _runs.entries.get(key) or _runs.put(key, _bind(x, _quantisation(x, block, dtype)))
+    return run(x, amax)
+
+
+_quantize_both = define(
+    "quantize_both(Tensor x, Tensor? amax, int[] block, ScalarType dtype) -> (Tensor, Tensor, Tensor, Tensor)",
+    _run,
+    lambda x, amax, *rest: _empty_results(x, _quantisation(x, *rest), x.device),
+)

@@ -1,0 +1,128 @@
+"""A linear layer whose three products run in FP8, each from operands quantised along its own reduction axis."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gemm_backends._blocks import RECIPES, SCALINGS
+from gemm_backends._ops.dispatch import define, must_dispatch
+from gemm_backends._ops.linear import bias_gradient
+from gemm_backends._ops.matmul import matmul, run_matmul
+from gemm_backends._ops.matrices import as_matrix
+from gemm_backends._ops.quantize import fake_quantize, measured, quantize_native, run_quantize
+from gemm_backends._ops.quantize_both import quantize_both
+from gemm_backends._ops.saved_input import share
+from gemm_backends._stored import Stored
+from gemm_backends._tensor import wrap
+
+_E4M3 = torch.float8_e4m3fn
+
+
+def train_linear(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: str, dtype: torch.dtype) -> Tensor:
+    """`x [..., K] @ weight [N, K].T + bias` as `dtype`, for checked arguments. Differentiable once, in all three."""
+    if torch.is_grad_enabled() and (
+        x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    ):
+        result: Tensor = _Linear.apply(x, weight, bias, recipe, dtype)
+        return result
+    return _forward(x, weight, bias, recipe, dtype, False)[0]
+
+
+def _operands(wide: Tensor, recipe: str, dtype: torch.dtype, both: bool) -> tuple[Stored, Stored | None]:
+    """The rows of `wide [..., C]` as one FP8 matrix, and if `both` their transpose as another."""
+    block, matrix = SCALINGS[RECIPES[recipe][0]], as_matrix(wide)
+    return quantize_both(matrix, block, dtype) if both else (quantize_native(matrix, block, dtype), None)
+
+
+def _forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, recipe: str, dtype: torch.dtype, saves_x: bool
+) -> tuple[Tensor, Stored | None, Tensor]:
+    """Also returns the transpose of x if `saves_x`, and the weight's scales."""
+    rows, flipped = _operands(x, recipe, _E4M3, saves_x)
+    result, weight_scale = _times_weight(rows, weight, None, bias, recipe, (*x.shape[:-1], weight.shape[0]), dtype)
+    return result, flipped, weight_scale
+
+
+class _Linear(torch.autograd.Function):
+    """Saves the transpose of x in FP8. The weight is quantised again for backward, which takes no memory meanwhile."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, recipe: str, dtype: torch.dtype) -> Tensor:
+        result, flipped, weight_scale = _forward(x, weight, bias, recipe, dtype, ctx.needs_input_grad[1])
+        saved = (None, None) if flipped is None else share(x, flipped)
+        ctx.save_for_backward(
+            *saved, weight if ctx.needs_input_grad[0] else None, weight_scale if recipe == "tensorwise" else None
+        )
+        ctx.recipe, ctx.x_shape = recipe, x.shape
+        ctx.dtypes = (x.dtype, weight.dtype, None if bias is None else bias.dtype)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("create_graph is True, but the gradients of an FP8 layer cannot be differentiated")
+        x_flipped, x_scale, weight, weight_scale = ctx.saved_tensors
+        for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
+        grads: list[Tensor | None] = [None] * 5
+        if for_x or for_weight:
+            # Under one scale, a gradient needs e5m2's range.
+            dtype = torch.float8_e5m2 if ctx.recipe == "tensorwise" else _E4M3
+            rows, flipped = _operands(grad, ctx.recipe, dtype, for_weight)
+            if for_x:
+                grads[0], _ = _times_weight(rows, weight.T, weight_scale, None, ctx.recipe, ctx.x_shape, ctx.dtypes[0])
+            del rows
+            if flipped is not None:
+                x = wrap(Stored(x_flipped, x_scale, flipped.block), transposed=True)
+                grads[1] = matmul(wrap(flipped), x, out_dtype=ctx.dtypes[1])
+        if for_bias:
+            grads[2] = bias_gradient(grad, ctx.dtypes[2])
+        return tuple(grads)
+
+
+def _times_weight(
+    a: Stored,
+    weight: Tensor,
+    given: Tensor | None,
+    bias: Tensor | None,
+    recipe: str,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    """`a @ weight.T + bias` in `shape`, and the scales that the weight got. `given` ones save measuring it."""
+    if must_dispatch(a.data, weight, bias):
+        bias = None if bias is None else bias.detach()
+        return _times_weight_operator(a.data, a.scale, weight.detach(), given, bias, recipe, shape, dtype)
+    return _run(a.data, a.scale, weight, given, bias, recipe, shape, dtype)
+
+
+def _run(
+    data: Tensor,
+    scale: Tensor,
+    weight: Tensor,
+    given: Tensor | None,
+    bias: Tensor | None,
+    recipe: str,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    block, weight_block = (SCALINGS[scaling] for scaling in RECIPES[recipe])
+    codes, weight_scale = run_quantize(weight, given, *measured(weight_block, _E4M3, given))
+    operands = (data, scale, block, False, codes, weight_scale, weight_block, False)
+    return run_matmul(*operands, bias, "high", None, shape, dtype), weight_scale
+
+
+def _fake(data: Tensor, scale: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    *_, recipe, shape, dtype = rest
+    how = measured(SCALINGS[RECIPES[recipe][1]], _E4M3)
+    return data.new_empty(shape, dtype=dtype), fake_quantize(weight, None, *how)[1]
+
+
+# One operator, or a compiler would quantise the weight for backward early, and hold it in between.
+_times_weight_operator = define(
+    "times_weight(Tensor a, Tensor a_scale, Tensor weight, Tensor? weight_scale, Tensor? bias, str recipe, "
+    "SymInt[] shape, ScalarType dtype) -> (Tensor, Tensor)",
+    _run,
+    _fake,
+)

@@ -1,0 +1,7 @@
+"""FP8 layers that stand in for `torch.nn.Linear`, and `convert`, which puts them into a model."""
+
+from gemm_backends.nn._convert import Conversion, convert, explain
+from gemm_backends.nn._linear import Linear
+from gemm_backends.nn._quantized import QuantizedLinear
+
+__all__ = ["Conversion", "Linear", "QuantizedLinear", "convert", "explain"]

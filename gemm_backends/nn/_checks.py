@@ -1,0 +1,17 @@
+"""What the two layers check and decide alike."""
+
+import torch
+from torch import Tensor
+
+from gemm_backends._blocks import RECIPES
+
+
+def checked_recipe(recipe: object) -> str:
+    if not isinstance(recipe, str) or recipe not in RECIPES:
+        raise ValueError(f"recipe is {recipe!r}; wanted one of {list(RECIPES)}")
+    return recipe
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
