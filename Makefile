@@ -63,6 +63,7 @@ benchmarks: $(READY)
 	$(RUN) benchmarks/prefill.py --model $(MODEL)
 	$(RUN) benchmarks/guard.py $(MODEL)
 	$(RUN) benchmarks/other_shapes.py
+	$(RUN) benchmarks/training.py
 	$(RUN) benchmarks/host_time.py
 	$(RUN) benchmarks/error_against_k.py
 	$(RUN) benchmarks/cast.py

@@ -3,6 +3,7 @@
 python benchmarks/host_time.py
 """
 
+import copy
 import itertools
 import os
 import random
@@ -23,7 +24,7 @@ from gemm_backends._cli.output import number, print_table
 CALLS, ROUNDS = 300, 15  # few enough calls that the launch queue never fills
 
 
-def microseconds(candidates: dict[str, Callable[[], object]]) -> dict[str, float]:
+def microseconds(candidates: dict[str, Callable[[], object]], calls: int = CALLS) -> dict[str, float]:
     samples: dict[str, list[float]] = {name: [] for name in candidates}
     for _ in range(ROUNDS):
         for name in random.sample(list(candidates), len(candidates)):
@@ -31,9 +32,9 @@ def microseconds(candidates: dict[str, Callable[[], object]]) -> dict[str, float
             call()
             torch.cuda.synchronize()
             start = time.perf_counter()
-            for _ in range(CALLS):
+            for _ in range(calls):
                 call()
-            samples[name].append((time.perf_counter() - start) / CALLS * 1e6)
+            samples[name].append((time.perf_counter() - start) / calls * 1e6)
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
@@ -59,6 +60,21 @@ def measure(
     ratio = us["matmul"] / us["torch"]
     times = (number(us.get(name), ".1f") for name in ("matmul", "torch", "quantize", "linear", "bf16"))
     return recipe, plan.title, number(ratio, ".2f"), *times
+
+
+def measure_layers(recipe: str) -> tuple[str, ...]:
+    x = torch.randn(16, 512, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+    plain = torch.nn.Linear(512, 256, device=x.device, dtype=x.dtype)
+    trained, served = (gb.nn.convert(copy.deepcopy(plain), recipe, inference=mode) for mode in (False, True))
+    grad = torch.ones_like(plain(x))
+
+    def step(layer: torch.nn.Module) -> object:
+        return torch.autograd.grad(layer(x), (x, *layer.parameters()), grad)
+
+    with torch.no_grad():
+        us = microseconds({"served": lambda: served(x), "plain": lambda: plain(x)})
+    us |= microseconds({"step": lambda: step(trained), "plain step": lambda: step(plain)}, CALLS // 10)
+    return recipe, *(number(time, ".1f") for time in us.values())
 
 
 def slowest_first_calls() -> dict[str, float]:
@@ -111,6 +127,10 @@ def report() -> None:
             *(measure(recipe, "hopper", rows=(2048, 2048)) for recipe in ("blockwise", "mxfp8") if has_hopper),
             *(measure(recipe, "cublaslt") for recipe in RECIPES if recipe != "mxfp8" and not torch.version.hip),
         ],
+    )
+    print_table(
+        ("recipe", "QuantizedLinear, us", "torch.nn.Linear, us", "Linear and its backward, us", "torch's, us"),
+        map(measure_layers, RECIPES),
     )
 
 

@@ -11,6 +11,7 @@ import torch
 from support.operands import bits, pair, randn, scaled
 from support.oracle import RECIPES, assert_product, assert_same
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import gemm_backends as gb
 
@@ -86,21 +87,35 @@ def test_a_traced_graph_holds_our_operators(device):
     assert_product(graph(x), gb.quantize(x, "1x128"), weight.T)
 
 
-def test_operators_pass_opcheck(device):
-    x, w = randn(2, 6, 200, dtype=BF16, device=device), scaled((16, 200), "128x128", device)
-    a = gb.quantize(x, "1x128")
-    operators = torch.ops.gemm_backends
-    product = (a.data, a.scale, a.block, False, w.data, w.scale, w.block, False, None, "high", None)
-    layer = (x.clone().requires_grad_(), None, w.data, w.scale, w.block, False, None, None, "auto", "high", None)
-    # The schema check compares tensors with operators that torch lacks for FP8.
-    checks = ("test_autograd_registration", "test_faketensor")
-    for operator, arguments in (
-        (operators.quantize, (x, None, (1, 128), None, F32, "up", "measured")),
-        (operators.matmul, (*product, (2, 6, 16), BF16)),
-        (operators.matmul_into, (*product, torch.zeros(2, 6, 16, device=device), True)),
-        (operators.linear, (*layer, (2, 6, 16), BF16)),
-    ):
-        assert set(torch.library.opcheck(operator, arguments, test_utils=checks).values()) == {"SUCCESS"}
+def test_every_operator_passes_opcheck(emulate, monkeypatch):
+    device, calls = "cuda" if torch.cuda.is_available() else "cpu", {}
+    if device == "cpu":
+        emulate("gfx942", fresh=False)  # where `prepare` re-bases, as on Hopper
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+            if operator.namespace == "gemm_backends":
+                calls[operator] = arguments
+            return operator(*arguments, **keywords or {})
+
+    x = randn(2, 6, 128, dtype=BF16, device=device).requires_grad_()
+    w = gb.prepare(gb.quantize(randn(64, 128, device=device), "mxfp8"))
+    with Recorder():
+        a = gb.quantize(x, "1x128")
+        gb.matmul(a, w.T, out=gb.matmul(a, w.T), accumulate=True)
+        gb.linear(x.detach(), w, out=gb.linear(x, w, activations="none").detach())
+        gb.nn.Linear(128, 16, recipe="blockwise", device=device, dtype=BF16)(x)
+        tiled = gb.pad_scales(w.scale, "tiled_128x4")
+        gb.scaled_mm(w.data, w.data.T, tiled, tiled, out_dtype=BF16, scale_layout="tiled_128x4")
+    defined = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("gemm_backends::")}
+    assert {operator.name() for operator in calls} == defined
+
+    # The schema check looks for changed inputs with `allclose`, which torch lacks for FP8.
+    monkeypatch.setattr(torch, "allclose", lambda a, b, plain=torch.allclose, **rest: plain(bits(a), bits(b), **rest))
+    for operator, arguments in calls.items():
+        if operator is not torch.ops.gemm_backends.linear.default:
+            arguments = [item.detach() if torch.is_tensor(item) else item for item in arguments]
+        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
 
 
 def test_meta_tensors():

@@ -16,7 +16,7 @@ ROUNDS = 9
 _ROTATION_BYTES = 200e6  # four times an H100's L2 cache
 _MAX_INPUT_SETS = 256
 _MIN_REPLAY_SECONDS = 1.5e-3  # shorter graphs inflate small kernels' times
-_REST_SECONDS = 0.02  # without it, the power cap makes a candidate's time depend on the one before
+REST_SECONDS = 0.02  # without it, the power cap makes a candidate's time depend on the one before
 
 
 def input_sets(bytes_per_set: float, device: torch.device) -> int:
@@ -96,7 +96,7 @@ def time_candidates(
     shuffler = random.Random(0)
     for _ in range(1 if sustained_seconds else rounds):
         for name in shuffler.sample(list(timers), len(timers)):
-            time.sleep(_REST_SECONDS * on_gpu)
+            time.sleep(REST_SECONDS * on_gpu)
             timer = timers[name]
             samples[name].append(timer.sustained_seconds(sustained_seconds) if sustained_seconds else timer.seconds())
     if on_gpu:

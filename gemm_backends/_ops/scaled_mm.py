@@ -1,11 +1,14 @@
 """`scaled_mm`: `torch._scaled_mm`'s arguments and meaning, on `matmul`."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from gemm_backends._blocks import SCALINGS, WHOLE, Block, ceil_div, round_up
-from gemm_backends._encodings import E8M0, ENCODINGS, WIDE_DTYPES, check_dtype, stored_scale
+from gemm_backends._encodings import E8M0, ENCODINGS, WIDE_DTYPES, as_bits, check_dtype, stored_scale
 from gemm_backends._ops.checks import check_not_tracked
+from gemm_backends._ops.dispatch import define, must_dispatch
 from gemm_backends._ops.matmul import matmul
 from gemm_backends._ops.scales import unpad_scales
 from gemm_backends._stored import Stored
@@ -128,10 +131,22 @@ def _mx_scales(name: str, scale: Tensor, grid: tuple[int, int], layout: str | No
             )
     if layout == "compact" and scale.shape == grid:
         return scale
+    return (_unpad_operator if must_dispatch(scale) else _unpad)(as_bits(scale), grid, layout, name).view(E8M0)
+
+
+def _unpad(buffer: Tensor, grid: Sequence[int], layout: str, name: str) -> Tensor:
     try:
-        return unpad_scales(scale, grid, layout)
+        return unpad_scales(buffer, grid, layout)
     except ValueError as error:
         raise ValueError(f"{name} or scale_layout is wrong: {error}") from error
+
+
+# The layouts come from the limits file, which cannot be read while tracing.
+_unpad_operator = define(
+    "unpad(Tensor buffer, SymInt[] grid, str layout, str name) -> Tensor",
+    _unpad,
+    lambda buffer, grid, *names: buffer.new_empty(grid),
+)
 
 
 def _narrowed(sums: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -81,6 +81,11 @@ class QuantizedLinear(torch.nn.Module):
         return self._held.value
 
     @property
+    def weight_scale(self) -> Tensor:
+        """As in the state dict, whose keys distributed checkpoints look up as attributes."""
+        return _compact(as_bits(self.weight.scale))
+
+    @property
     def recipe(self) -> str | None:
         """None if the weight's blocks are no recipe's."""
         return next((name for name, (_, scaling) in RECIPES.items() if SCALINGS[scaling] == self.weight.block), None)
@@ -130,7 +135,7 @@ class QuantizedLinear(torch.nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         data = self.weight.data
         destination[f"{prefix}weight"] = _compact(as_bits(data)).view(data.dtype)
-        destination[f"{prefix}weight_scale"] = _compact(as_bits(self.weight.scale))
+        destination[f"{prefix}weight_scale"] = self.weight_scale
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._input_scale is not None:
             destination[f"{prefix}input_scale"] = self.input_scale

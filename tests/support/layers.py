@@ -16,7 +16,7 @@ def rounded(matrix, scaling, dtype=E4M3):
 def step(layer, x, grad, call=None):
     """The output, and the gradients of x and of the parameters. It leaves none on the layer."""
     x = x.detach().requires_grad_()
-    result = (call or layer)(x)
+    result = (layer if call is None else call)(x)
     return result.detach(), *torch.autograd.grad(result, (x, *layer.parameters()), grad)
 
 

@@ -1,0 +1,73 @@
+"""Converts a language model for inference in each recipe, and prints its loss on two fixed texts and what it generates.
+
+python examples/convert_model.py [MODEL] [--always-quantise]
+
+MODEL is a Hugging Face name or a local model folder. Needs the package's `examples` extra.
+"""
+
+import argparse
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import gemm_backends as gb
+
+# Each recipe, with the scaling of its activations.
+RECIPES = {"tensorwise": "tensorwise", "rowwise": "rowwise", "blockwise": "1x128", "mxfp8": "mxfp8"}
+# The openings of Darwin's "On the Origin of Species" (1859) and of the United States Declaration of Independence
+# (1776), both in the public domain. Models know the second almost by heart, and rounding costs more on such a text.
+TEXTS = [Path(__file__).parent / "texts" / f"{name}.txt" for name in ("origin", "declaration")]
+PROMPT = "The three largest planets of the solar system are"
+
+
+@torch.inference_mode()
+def evaluate(model: Any, tokenizer: Any) -> tuple[list[float], str]:
+    *texts, prompt = (
+        tokenizer(words, return_tensors="pt").to(model.device) for words in (*map(Path.read_text, TEXTS), PROMPT)
+    )
+    losses = [float(model(**text, labels=text.input_ids).loss) for text in texts]
+    generated = model.generate(**prompt, max_new_tokens=16, do_sample=False)
+    return losses, tokenizer.decode(generated[0, prompt.input_ids.shape[1] :], skip_special_tokens=True)
+
+
+def print_row(name: str, losses: list[float], baseline: list[float], words: str) -> None:
+    cells = (f"{loss:.4f} ({loss / plain - 1:+.2%})" for loss, plain in zip(losses, baseline, strict=True))
+    print(f"{name:<12}{''.join(f'{cell:<18}' for cell in cells)}{words!r}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument(
+        "--always-quantise", action="store_true", help="the activations too, where wide ones are quicker"
+    )
+    arguments = parser.parse_args()
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    print(f"{arguments.model} on {torch.cuda.get_device_name() if device == 'cuda' else 'the CPU'}")
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+        original = AutoModelForCausalLM.from_pretrained(arguments.model).to(device, torch.bfloat16)
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"error: cannot load {arguments.model}: {str(error).splitlines()[0]}") from error
+    baseline, words = evaluate(original, tokenizer)
+    print(f"\n{'loss on':<12}{''.join(f'{text.stem:<18}' for text in TEXTS)}{PROMPT} ...")
+    print_row("bf16", baseline, baseline, words)
+
+    options = {"inference": True, "filter": lambda name, layer: name != "lm_head"}
+    for recipe, scaling in RECIPES.items():
+        model = gb.nn.convert(copy.deepcopy(original), recipe, **options)
+        if arguments.always_quantise:
+            for module in model.modules():
+                if isinstance(module, gb.nn.QuantizedLinear):
+                    module.activations = scaling
+        losses, words = evaluate(model, tokenizer)
+        print_row(recipe, losses, baseline, words)
+    print(f"\n{gb.nn.explain(model, recipe, **options)}")
+
+
+if __name__ == "__main__":
+    main()

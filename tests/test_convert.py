@@ -1,0 +1,183 @@
+"""`nn.convert`: which layers it takes, and what it keeps."""
+
+import copy
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.layers import rounded
+from support.operands import randn
+from support.oracle import assert_product, assert_same
+from torch import nn
+
+import gemm_backends as gb
+
+both_ways = pytest.mark.parametrize("inference", [False, True], ids=["training", "inference"])
+
+
+def kind(inference):
+    return gb.nn.QuantizedLinear if inference else gb.nn.Linear
+
+
+@both_ways
+def test_layers_stay_the_same_objects_with_their_hooks(inference):
+    layer, seen = nn.Linear(32, 32), []
+    model, weight, bias = nn.Sequential(layer, nn.ReLU(), layer).eval(), layer.weight, layer.bias
+    handle = layer.register_forward_hook(lambda module, inputs, output: seen.append(module))
+    assert gb.nn.convert(model, "mxfp8", inference=inference) is model
+    assert model[0] is model[2] is layer and type(layer) is kind(inference) and not layer.training
+    assert layer.bias is bias and (inference or layer.weight is weight)
+    x = randn(4, 32)
+    assert_product(layer(x), x if inference else rounded(x, "mxfp8"), rounded(weight, "mxfp8").T, bias)
+    handle.remove()
+    model(x)
+    assert seen == [layer]
+    assert gb.nn.explain(model, "mxfp8", inference=inference) == gb.nn.Conversion(("0",), {})
+
+
+def test_a_trained_model_changes_recipe_and_is_then_served():
+    layer = gb.nn.convert(gb.nn.convert(nn.Linear(32, 8), "mxfp8"), "rowwise")
+    assert layer.recipe == "rowwise"
+    assert gb.nn.convert(layer, "blockwise", inference=True).recipe == "blockwise"
+    assert list(layer.state_dict()) == ["weight", "weight_scale", "bias"]
+    assert gb.nn.explain(layer, "mxfp8").skipped == {"": "its weight is already quantised"}
+
+
+def test_ties():
+    model = nn.ModuleDict({"words": nn.Embedding(8, 32), **{name: nn.Linear(32, 8) for name in ("head", "a", "b")}})
+    model.head.weight, model.b.weight = model.words.weight, model.a.weight
+    trained = gb.nn.convert(copy.deepcopy(model), "rowwise")
+    assert type(trained.head) is gb.nn.Linear and trained.head.weight is trained.words.weight
+    only_a = gb.nn.explain(model, "rowwise", inference=True, filter=lambda name, _: name == "a")
+    assert only_a.skipped["a"] == "its weight is tied to b.weight"
+
+    gb.nn.convert(model, "rowwise", inference=True)
+    assert "head: its weight is tied to words.weight" in str(gb.nn.explain(model, "rowwise", inference=True))
+    assert model.head.weight is model.words.weight
+    model.load_state_dict(model.state_dict())
+    for each in (model, copy.deepcopy(model), copy.deepcopy(model).to("meta")):
+        assert each.a.weight is each.b.weight
+
+
+def passing_through(function):
+    return functools.wraps(function)(lambda *arguments: function(*arguments))
+
+
+def project(x, layer):
+    return x @ layer.weight.T
+
+
+class Parent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.plain, self.read = nn.Linear(8, 8), nn.Linear(8, 8)
+        self.inner = nn.ModuleDict({"read": nn.Linear(8, 8)})
+        nn.init.zeros_(self.plain.weight)
+
+
+class Direct(Parent):
+    def forward(self, x):
+        return F.linear(self.plain(x).to(self.plain.weight.device), self.read.weight)
+
+
+class Inherited(Direct):
+    @passing_through
+    def forward(self, x):
+        return super().forward(x)
+
+
+class ThroughAProperty(Parent):
+    @property
+    def matrix(self):
+        return self.inner.read.weight.T
+
+    def forward(self, x):
+        return self.plain(x) @ self.matrix
+
+
+class InALoop(Parent):
+    def forward(self, x):
+        return [x @ layer.weight for layer in self.inner.values()]
+
+
+class InAHelper(Parent):
+    def forward(self, x):
+        return project(x, self.read)
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("parent", "read"),
+    [
+        (Direct, "read"),
+        (Inherited, "read"),
+        (ThroughAProperty, "inner.read"),
+        (InALoop, "inner.read"),
+        (InAHelper, "read"),
+    ],
+)
+def test_a_layer_whose_weight_is_read_directly_is_left_alone(inference, parent, read):
+    model = gb.nn.convert(parent(), "mxfp8", inference=inference)
+    assert [name for name, layer in model.named_modules() if type(layer) is nn.Linear] == [read]
+    reason = f"{parent.__name__} reads its weight directly"
+    assert gb.nn.explain(model, "mxfp8", inference=inference).skipped == {read: reason}
+    model(randn(2, 8))
+
+
+@both_ways
+def test_torchs_transformer_layers_still_run(inference):
+    encoder, decoder = (
+        make(32, 2, 64, batch_first=True).eval() for make in (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
+    )
+    x = randn(2, 5, 32)
+    with torch.no_grad():
+        wanted = encoder(x), decoder(x, x)
+        model = gb.nn.convert(nn.ModuleList([encoder, decoder]), "mxfp8", inference=inference)
+        assert gb.nn.explain(model, "mxfp8", inference=inference).converted == ("1.linear1", "1.linear2")
+        assert_same(encoder(x), wanted[0])
+        assert 0 < (decoder(x, x) - wanted[1]).norm() < 0.03 * wanted[1].norm()
+
+
+@both_ways
+def test_a_llama_converts_and_generates(inference):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"vocab_size": 50, "hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=1, tie_word_embeddings=True))
+    tokens = torch.randint(3, 50, (1, 12))
+    wanted = model(tokens).logits
+    gb.nn.convert(model, "blockwise", inference=inference)
+    assert sum(type(module) is kind(inference) for module in model.modules()) == (7 if inference else 8)
+    assert 0 < (model(tokens).logits - wanted).norm() < 0.1 * wanted.norm()
+    assert model.generate(tokens, min_new_tokens=2, max_new_tokens=2).shape == (1, 14)
+
+
+def test_reasons():
+    model = nn.ModuleDict({name: nn.Linear(8, 8) for name in ("kept", "filtered", "patched", "normed")})
+    model.wide, model.lazy = nn.Linear(8, 8).double(), nn.LazyLinear(8)
+    model.patched.forward = lambda x: x
+    nn.utils.spectral_norm(model.normed)
+    found = gb.nn.explain(model, "rowwise", inference=True, filter=lambda name, layer: name != "filtered")
+    assert found.converted == ("kept",)
+    assert found.skipped == {
+        "filtered": "the filter leaves it out",
+        "patched": "its forward has been replaced",
+        "normed": "its weight is distributed, or computed from other parameters",
+        "wide": "its weight is torch.float64",
+        "lazy": "it is a LazyLinear, which may do more than torch.nn.Linear",
+    }
+
+
+@both_ways
+def test_a_failure_leaves_the_model_as_it_was(inference):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    with pytest.raises(ZeroDivisionError):
+        gb.nn.convert(model, "mxfp8", inference=inference, filter=lambda name, _: 1 / (1 - int(name)))
+    with pytest.raises(ValueError, match="recipe is 'fp8'"):
+        gb.nn.convert(model, "fp8", inference=inference)
+    with pytest.raises(TypeError, match="filter is"):
+        gb.nn.convert(model, "mxfp8", filter=["0"])
+    with pytest.raises(TypeError, match="model has type list"):
+        gb.nn.convert(list(model), "mxfp8")
+    assert {type(layer) for layer in model} == {nn.Linear}
