@@ -34,7 +34,7 @@ class Size(NamedTuple):
     learning_rate: float
 
 
-GPU_SIZE, CPU_SIZE = Size(2048, 2, 256, 32, 2e-4), Size(64, 1, 32, 8, 3e-3)
+GPU_SIZE, CPU_SIZE = Size(2048, 2, 256, 64, 2e-4), Size(64, 1, 32, 8, 3e-3)
 
 
 class Block(nn.Module):

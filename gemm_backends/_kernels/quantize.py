@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gemm_backends._blocks import WHOLE, Block, ceil_div, effective_block, grid_shape
 from gemm_backends._device import Device
-from gemm_backends._encodings import ENCODINGS, as_bits
+from gemm_backends._encodings import ENCODINGS
 from gemm_backends._kernels import tiles
 from gemm_backends._kernels.codec import LEAST_NORMAL, codec_of, encode, from_bits, scale_value
 from gemm_backends._kernels.grid import block_of, in_units, offsets, span, tiles_along, times_per_unit, within
@@ -212,11 +212,10 @@ def bind(
     )
 
     def run(x: Tensor, given: Tensor | None, data: Tensor, scale: Tensor) -> None:
-        scale = as_bits(scale)
-        given = measure(x) if measure else scale if given is None else as_bits(given)
+        given = measure(x) if measure else scale if given is None else given
         given_strides = scale_strides if given is scale else given.stride()[:3]
         numbers = (*shape, *out_shape, *x_strides, *given_strides, *data_strides, *scale_strides, *constants)
-        launch((x, given, as_bits(data), scale), numbers)
+        launch((x, given, data, scale), numbers)
 
     return run
 

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from gemm_backends._blocks import WHOLE, ceil_div
 from gemm_backends._device import Device
-from gemm_backends._encodings import as_bits
 from gemm_backends._kernels import tiles
 from gemm_backends._kernels.codec import encode, from_bits
 from gemm_backends._kernels.grid import in_units, offsets, span, tiles_along, times_per_unit, within
@@ -156,6 +155,6 @@ def bind(how: Quantisation, x: Tensor, results: Sequence[Tensor], device: Device
             measure((x, maxima), for_measure)
         else:
             maxima = x  # never read
-        cast((x, maxima, *map(as_bits, results)), for_cast)
+        cast((x, maxima, *results), for_cast)
 
     return run

@@ -194,9 +194,10 @@ def measure_tiles(shape: Shape, transposed: bool) -> CastTiles:
     return CastTiles(sides[0], sides[1], max(1, sides[0] * sides[1] // 1024), holds_blocks=False)
 
 
-MAXIMA_TILES = CastTiles(64, 256, 8, holds_blocks=False)
+MAXIMA_TILES = CastTiles(128, 128, 4, holds_blocks=False)
 
 
 def both_cast_tiles(length: int) -> CastTiles:
     """For a cast of a matrix and its transpose, in blocks of `length` along each."""
-    return CastTiles(128, 128, 8, holds_blocks=length != WHOLE)
+    side = max(64, length)
+    return CastTiles(side, side, side // 32, holds_blocks=length != WHOLE)  # maxima are quickest with few warps

@@ -41,7 +41,7 @@ def _traced_amax(x: Tensor) -> Tensor | None:
     if x.numel() == 0:
         return None
     sizes = x.detach().abs()
-    return torch.where(sizes <= torch.finfo(x.dtype).max, sizes, 0).amax()
+    return torch.where(sizes <= torch.finfo(x.dtype).max, sizes, 0).amax(1).amax()  # one reduction would not be fused
 
 
 def _quantisation(x: Tensor, block: Sequence[int], dtype: torch.dtype) -> Quantisation:

@@ -70,12 +70,12 @@ class _Linear(torch.autograd.Function):
             # Under one scale, a gradient needs e5m2's range.
             dtype = torch.float8_e5m2 if ctx.recipe == "tensorwise" else _E4M3
             rows, flipped = _operands(grad, ctx.recipe, dtype, for_weight)
-            if for_x:
-                grads[0], _ = _times_weight(rows, weight.T, weight_scale, None, ctx.recipe, ctx.x_shape, ctx.dtypes[0])
-            del rows
-            if flipped is not None:
+            if flipped is not None:  # first, so that a compiled step frees x before it makes x's gradient
                 x = wrap(Stored(x_flipped, x_scale, flipped.block), transposed=True)
                 grads[1] = matmul(wrap(flipped), x, out_dtype=ctx.dtypes[1])
+            del flipped
+            if for_x:
+                grads[0], _ = _times_weight(rows, weight.T, weight_scale, None, ctx.recipe, ctx.x_shape, ctx.dtypes[0])
         if for_bias:
             grads[2] = bias_gradient(grad, ctx.dtypes[2])
         return tuple(grads)

@@ -44,6 +44,6 @@ def sharded_linear(x: Any, weight: Any, bias: Any, recipe: str, dtype: torch.dty
     local = train_linear(local_x, local_weight, local_bias, recipe, dtype)
 
     shape = torch.Size((*x.shape[:-1], weight.shape[0]))
-    strides = torch._prims_common.make_contiguous_strides_for(shape)
+    strides = torch.empty(shape, device="meta").stride()
     result: Tensor = DTensor.from_local(local, mesh, for_result, run_check=False, shape=shape, stride=strides)
     return result if bias is None or fuses_bias else result + bias

@@ -1,7 +1,6 @@
 """Expected values, worked out from the formats' definitions. Nothing here calls the code under test."""
 
 import functools
-import itertools
 import math
 
 import numpy as np
@@ -102,28 +101,28 @@ def encode(scaled, dtype):
 
 
 def quantise(x, block, dtype=E4M3, scale_dtype=torch.float32, rounding="up", amax=None, scale=None):
-    """The data bytes and the scales (as float64) that the one quantiser must give, block by block."""
+    """The data bytes and the scales (as float64) that the one quantiser must give."""
     x = x.detach().float().cpu().numpy()
-    largest = FORMATS[dtype][2]
-    data, scales = np.zeros(x.shape, np.uint8), np.zeros(grid(x.shape, block))
-    amax, scale = (None if t is None else decode(t).cpu().expand(scales.shape).numpy() for t in (amax, scale))
-    for index in itertools.product(*map(range, scales.shape)):
-        cuts = (slice(None) if b < 0 else slice(i * b, i * b + b) for i, b in zip(index[-2:], block, strict=True))
-        where = (*index[:-2], *cuts)
-        part = x[where]
-        top = float(np.abs(part[np.isfinite(part)]).max(initial=0)) if amax is None else amax[index]
+    largest, shape = FORMATS[dtype][2], grid(x.shape, block)
+    amax, scale = (None if t is None else decode(t).cpu().expand(shape).numpy() for t in (amax, scale))
+    # For each element, the place of its block in the flattened grid.
+    rows, columns = (np.arange(n) // (b if b > 0 else max(n, 1)) for n, b in zip(x.shape[-2:], block, strict=True))
+    owners = np.arange(math.prod(shape)).reshape(shape)[..., rows, :][..., columns]
+    top = amax
+    if top is None:
+        top = np.zeros(shape)
+        np.maximum.at(top.reshape(-1), owners.ravel(), np.where(np.isfinite(x), np.abs(x), 0).ravel().astype(float))
+    with np.errstate(all="ignore"):
         if scale is not None:
-            chosen = scale[index]
+            scales = scale.copy()
         elif scale_dtype != E8M0:
-            chosen = max(float(np.float32(top) / np.float32(largest)), 2.0**-126)
+            scales = np.maximum((top.astype(np.float32) / np.float32(largest)).astype(float), 2.0**-126)
         else:
-            exponent = -127 if top == 0 else math.frexp(top)[1] - math.frexp(largest)[1]
-            chosen = 2.0 ** max(exponent + (rounding == "up" and top > largest * 2.0**exponent), -127)
-        scales[index] = chosen
-        with np.errstate(all="ignore"):
-            scaled = np.where(np.isfinite(part), part * (np.float32(1) / np.float32(chosen)), np.nan)
-        data[where] = encode(scaled, dtype)
-    return torch.from_numpy(data), torch.from_numpy(scales)
+            exponent = np.where(top == 0, -127, np.frexp(top)[1] - math.frexp(largest)[1])
+            scales = 2.0 ** np.maximum(exponent + (rounding == "up") * (top > largest * 2.0**exponent), -127)
+        inverses = np.float32(1) / scales.astype(np.float32)
+        scaled = np.where(np.isfinite(x), x * inverses.ravel()[owners], np.nan)
+    return torch.from_numpy(encode(scaled, dtype)), torch.from_numpy(scales)
 
 
 def assert_same(got, wanted):
