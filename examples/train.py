@@ -7,7 +7,10 @@ on held-out text. Without a GPU the model is tiny. The plot needs the package's 
 """
 
 import argparse
+import json
 import math
+import subprocess
+import sys
 import sysconfig
 import time
 from pathlib import Path
@@ -19,7 +22,6 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 import gemm_backends as gb
-from gemm_backends._device import describe
 
 RECIPES = ("tensorwise", "rowwise", "blockwise", "mxfp8")
 HEAD = 64  # the width of an attention head
@@ -136,11 +138,11 @@ def main() -> None:
     pieces = torch.frombuffer(text, dtype=torch.uint8).unfold(0, size.context + 1, size.context + 1)
     pieces = pieces[torch.randperm(len(pieces), generator=torch.Generator().manual_seed(0))].to(device)
 
-    card = describe(device)
+    info = json.loads(subprocess.check_output([sys.executable, "-m", "gemm_backends", "info", "--json"]))
     weights = 12 * size.layers * size.width**2 + 256 * size.width
     flops_per_token = 6 * weights + 6 * size.layers * size.context * size.width  # the second is causal attention
-    peak = card.rates.bf16_tflops * 1e12 if card.card_name else math.nan
-    title = f"{weights / 1e6:.1f}M weights, {size.batch * size.context} tokens a step, on {card.name}"
+    peak = info["card"]["bf16_tflops"] * 1e12 if info["card"] else math.nan
+    title = f"{weights / 1e6:.1f}M weights, {size.batch * size.context} tokens a step, on {info['device']}"
     print(f"{title}. MFU is the share of the card's BF16 peak.")
     runs: dict[str, Run] = {}
     for recipe in (None, *RECIPES):

@@ -45,7 +45,7 @@ def like(model: Array, result: Tensor) -> Array:
     try:
         return convert(result) if convert else result
     except (BufferError, RuntimeError, TypeError) as error:
-        raise TypeError(f"out_dtype is {result.dtype}; wanted one that x's library takes ({error})") from error
+        raise TypeError(f"x's library cannot take the result, whose out_dtype is {result.dtype}: {error}") from error
 
 
 def _as_tensor(name: str, array: Array) -> Tensor:

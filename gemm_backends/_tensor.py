@@ -19,6 +19,8 @@ def check_tensor(name: str, value: object) -> None:
         raise TypeError(f"{name} has type {type(value).__name__}; wanted a torch.Tensor")
     if value.layout != torch.strided:
         raise TypeError(f"{name} has layout {value.layout}; wanted a dense tensor")
+    if value.is_nested:
+        raise TypeError(f"{name} is a nested tensor; wanted a dense one")
 
 
 def check_scaled(name: str, value: object) -> None:

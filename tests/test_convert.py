@@ -28,6 +28,7 @@ def test_layers_stay_the_same_objects_with_their_hooks(inference):
     assert gb.nn.convert(model, "mxfp8", inference=inference) is model
     assert model[0] is model[2] is layer and type(layer) is kind(inference) and not layer.training
     assert layer.bias is bias and (inference or layer.weight is weight)
+    assert bias.requires_grad != inference
     x = randn(4, 32)
     assert_product(layer(x), x if inference else rounded(x, "mxfp8"), rounded(weight, "mxfp8").T, bias)
     handle.remove()
@@ -120,7 +121,7 @@ class InAHelper(Parent):
 def test_a_layer_whose_weight_is_read_directly_is_left_alone(inference, parent, read):
     model = gb.nn.convert(parent(), "mxfp8", inference=inference)
     assert [name for name, layer in model.named_modules() if type(layer) is nn.Linear] == [read]
-    reason = f"{parent.__name__} reads its weight directly"
+    reason = f"{parent.__name__} may read its weight directly"
     assert gb.nn.explain(model, "mxfp8", inference=inference).skipped == {read: reason}
     model(randn(2, 8))
 
@@ -151,6 +152,11 @@ def test_a_llama_converts_and_generates(inference):
     assert sum(type(module) is kind(inference) for module in model.modules()) == (7 if inference else 8)
     assert 0 < (model(tokens).logits - wanted).norm() < 0.1 * wanted.norm()
     assert model.generate(tokens, min_new_tokens=2, max_new_tokens=2).shape == (1, 14)
+
+
+def test_converting_nothing_warns():
+    with pytest.warns(UserWarning, match="no layer to convert"):
+        gb.nn.convert(nn.TransformerEncoderLayer(32, 2, 64), "mxfp8")
 
 
 def test_reasons():

@@ -3,6 +3,7 @@
 import copy
 import io
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -46,7 +47,7 @@ def test_results(device, recipe):
 def test_a_static_input_scale_saturates_and_travels_in_the_state(device):
     weight = scaled((16, 64), "rowwise", device)
     layer, x = QuantizedLinear.from_scaled(weight), 2 * randn(5, 64, device=device)
-    for scale in (2**-8, 2**-8, 2**-9):  # the later calls take `linear`'s shortcut
+    for scale in (2**-8, np.float32(2**-8), 2**-9):  # the later calls take `linear`'s shortcut
         layer.input_scale = scale
         assert_product(layer(x), (x / scale).clamp(-448, 448).to(E4M3).float() * scale, weight.T)
     assert_state(layer, state_of(weight, input_scale=torch.tensor(2.0**-9)))
@@ -54,6 +55,17 @@ def test_a_static_input_scale_saturates_and_travels_in_the_state(device):
     other.load_state_dict(layer.state_dict())
     assert_same(other(x), layer(x))
     assert other.load_state_dict(state_of(weight), strict=False).missing_keys == ["input_scale"]
+
+
+@pytest.mark.parametrize("architecture", ["gfx942", "gfx950"])
+def test_a_static_input_scale_means_the_same_in_either_encoding(emulate, architecture):
+    weight, x = scaled((16, 64), "rowwise"), 2 * randn(5, 64)
+    state = state_of(weight, input_scale=torch.tensor(2.0**-7))
+    emulate(architecture, fresh=False)
+    layer = QuantizedLinear(64, 16, False, recipe="rowwise", device="meta")
+    layer.load_state_dict(state, assign=True)
+    assert_product(layer(x), (x * 2**7).clamp(-448, 448).to(E4M3).float() / 2**7, weight.T)
+    assert_state(layer, state)
 
 
 @every_recipe
@@ -111,6 +123,20 @@ def test_a_bad_state_is_refused_whole_even_when_not_strict(change, message):
     with pytest.raises(RuntimeError, match=message):
         layer.load_state_dict({key: tensor for key, tensor in state.items() if tensor is not None}, strict=False)
     assert_state(layer, before)
+
+
+def test_a_hook_sees_the_whole_state_once_before_it_is_loaded():
+    weight, layer = scaled((8, 32), "rowwise"), QuantizedLinear(32, 8, False, recipe="rowwise")
+    layer.register_load_state_dict_pre_hook(lambda _, state, *rest: state.update(weight_scale=state.pop("other")))
+    for _ in range(2):
+        layer.load_state_dict({"weight": weight.data, "other": weight.scale})
+    assert_state(layer, state_of(weight))
+
+
+def test_loading_onto_the_meta_device_warns():
+    layer = QuantizedLinear(32, 8, False, recipe="rowwise", device="meta")
+    with pytest.warns(UserWarning, match="assign=True"):
+        layer.load_state_dict(state_of(scaled((8, 32), "rowwise")))
 
 
 def test_missing_and_unexpected_keys():

@@ -130,6 +130,7 @@ def test_out(device, dtype, shape):
         ({"scale_b": torch.ones(16, 2)}, ValueError, r"\(2, 16\) for 1x128"),
         ({"scale_a": torch.ones(8, 8, dtype=torch.uint8)}, ValueError, "or a scale_layout such as 'compact'"),
         ({"scale_a": torch.ones(8, 8, dtype=torch.uint8), "scale_layout": "flat"}, ValueError, "layout is 'flat'"),
+        ({"scale_b": torch.ones(128, 8, dtype=torch.uint8).T}, ValueError, "scale_b has strides"),
         ({"scale_layout": "compact"}, ValueError, "neither scale is E8M0"),
         ({"scale_result": torch.ones(2)}, ValueError, "scale_result is torch.float32 of shape"),
         ({"out_dtype": torch.float64}, TypeError, "out_dtype is torch.float64"),

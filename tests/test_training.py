@@ -96,6 +96,7 @@ def test_autocast_gives_torchs_types(device, x_dtype, dtype):
     with torch.autocast(device, dtype):
         ours, theirs = (step(each, x, grad) for each in (layer, torch.nn.Linear(64, 16, device=device)))
     assert [part.dtype for part in ours] == [part.dtype for part in theirs]
+    torch.testing.assert_close(ours[3], grad.float().sum(0))
     for got, wanted in zip(ours[1:3], (grad.float() @ layer.weight, grad.float().T @ x.float()), strict=True):
         assert (got - wanted).norm() < 0.06 * wanted.norm()
 

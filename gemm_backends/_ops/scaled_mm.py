@@ -121,6 +121,8 @@ def _float_scales(name: str, scale: Tensor, rows: int, k: int, right: bool) -> t
 
 def _mx_scales(name: str, scale: Tensor, grid: tuple[int, int], layout: str | None) -> Tensor:
     if layout is None:
+        if not scale.is_contiguous():  # as a transposed compact scale is, which would be misread
+            raise ValueError(f"{name} has strides {scale.stride()}; wanted it contiguous, or a scale_layout")
         layout = "tiled_128x4"
         if torch.version.hip and scale.is_cuda:  # torch takes either count there, and both mean row-major
             layout = "compact" if scale.numel() == grid[0] * grid[1] else "padded_128x4"

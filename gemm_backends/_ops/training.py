@@ -41,6 +41,7 @@ def _forward(
 ) -> tuple[Tensor, Stored | None, Tensor]:
     """Also returns the transpose of x if `saves_x`, and the weight's scales."""
     rows, flipped = _operands(x, recipe, _E4M3, saves_x)
+    bias = None if bias is None else bias.to(dtype)  # the libraries fuse no wider one
     result, weight_scale = _times_weight(rows, weight, None, bias, recipe, (*x.shape[:-1], weight.shape[0]), dtype)
     return result, flipped, weight_scale
 

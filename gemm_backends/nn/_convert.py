@@ -1,5 +1,6 @@
 """`convert`: turns a model's linear layers into FP8 ones."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -39,8 +40,10 @@ def convert(model: _M, recipe: str, *, inference: bool = False, filter: Filter |
     Each layer stays the same object, with its hooks and ties. `filter(name, module)` picks the layers, and `explain`
     says which are left alone and why.
     """
-    names = explain(model, recipe, inference=inference, filter=filter).converted
-    layers = [layer for layer in map(model.get_submodule, names) if isinstance(layer, torch.nn.Linear)]
+    found = explain(model, recipe, inference=inference, filter=filter)
+    if not found.converted:
+        warnings.warn("convert found no layer to convert; gemm_backends.nn.explain says why", stacklevel=2)
+    layers = [layer for layer in map(model.get_submodule, found.converted) if isinstance(layer, torch.nn.Linear)]
     if not inference:
         for layer in layers:
             layer.__class__ = Linear
@@ -53,6 +56,7 @@ def convert(model: _M, recipe: str, *, inference: bool = False, filter: Filter |
         weight = layer.weight
         del layer.weight
         vars(layer).pop("recipe", None)
+        layer.requires_grad_(False)
         layer.__class__ = QuantizedLinear  # type: ignore[assignment]
         layer._hold(held[weight], "auto")  # type: ignore[operator]
     return model
@@ -79,7 +83,7 @@ def explain(model: Module, recipe: str, *, inference: bool = False, filter: Filt
             if not inference or layer.recipe != recipe:
                 skipped[layer] = "its weight is already quantised"
         elif layer in readers:
-            skipped[layer] = f"{type(readers[layer]).__name__} reads its weight directly"
+            skipped[layer] = f"{type(readers[layer]).__name__} may read its weight directly"
         elif reason := _refusal(layer, inference):
             skipped[layer] = reason
     if inference:
@@ -96,7 +100,8 @@ def _refusal(layer: torch.nn.Linear, inference: bool) -> str | None:
     weight = layer.weight
     if weight.dtype not in WIDE_DTYPES:
         return f"its weight is {weight.dtype}"
-    if inference and type(weight) is not torch.nn.Parameter:
+    # After a forward pass, FSDP2 may show a whole parameter that it will swap for its shard again.
+    if inference and (type(weight) is not torch.nn.Parameter or hasattr(layer, "_is_fsdp_managed_module")):
         return "its weight is distributed, or computed from other parameters"
     return None
 

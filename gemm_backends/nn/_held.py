@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gemm_backends._blocks import RECIPES, SCALINGS
+from gemm_backends._device import describe
 from gemm_backends._encodings import in_family
 from gemm_backends._ops.prepare import prepare
 from gemm_backends._ops.quantize import quantize
@@ -30,6 +31,7 @@ class HeldWeight:
         # Tensors made in inference mode could never be saved for `linear`'s backward.
         with torch.inference_mode(False):
             self.value = prepare(weight.reencode(in_family(weight._dtype, "ocp")))
+        self.on_fnuz = weight.device.type != "meta" and describe(weight.device).facts.encodings == "fnuz"
         if self.value.device.type == "cuda" and (held := self.value._prepared):
             for tensor in (held.data, held.scale):  # or mode="reduce-overhead" copies them in every call
                 torch._dynamo.mark_static_address(tensor, guard=False)

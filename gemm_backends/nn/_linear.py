@@ -54,8 +54,6 @@ class Linear(torch.nn.Linear):
                 check_device(name, tensor.device, "the weight", weight.device)
                 if dtype is None and tensor.dtype != weight.dtype:
                     raise TypeError(f"{name} has dtype {tensor.dtype}; wanted the weight's {weight.dtype}, or autocast")
-        if bias is not None and dtype is not None:
-            bias = bias.to(dtype)
         sharded = hasattr(weight, "device_mesh") or hasattr(input, "device_mesh")
         return (sharded_linear if sharded else train_linear)(input, weight, bias, self.recipe, dtype or input.dtype)
 

@@ -1,6 +1,8 @@
 """`QuantizedLinear`: the layer that serves from an FP8 weight."""
 
+import warnings
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 import torch
@@ -77,7 +79,7 @@ class QuantizedLinear(torch.nn.Module):
 
     @property
     def weight(self) -> ScaledTensor:
-        """No tensor, so that code which expects plain values fails rather than uses codes without their scales."""
+        """No tensor, so that torch's functions refuse it rather than use the codes without their scales."""
         return self._held.value
 
     @property
@@ -92,7 +94,7 @@ class QuantizedLinear(torch.nn.Module):
 
     @property
     def input_scale(self) -> Tensor | None:
-        """One static scale for the input, beyond which it saturates, or None to measure each input."""
+        """One static scale for the input, which saturates at 448 times that, or None to measure each input."""
         return None if self._input_scale is None else self._input_scale.view(())
 
     @input_scale.setter
@@ -104,7 +106,7 @@ class QuantizedLinear(torch.nn.Module):
     def _checked_input_scale(self, name: str, value: Tensor | float, device: torch.device) -> Tensor:
         if self.activations not in ("auto", "tensorwise", SCALINGS["tensorwise"]):
             raise ValueError(f"{name} is given but activations is {self.activations!r}; wanted 'auto' or 'tensorwise'")
-        scale = torch.tensor(float(value), device="cpu") if isinstance(value, (int, float)) else value
+        scale = torch.tensor(float(value), device="cpu") if isinstance(value, (Real, float)) else value
         check_tensor(name, scale)
         if scale.numel() != 1 or scale.dtype not in (*WIDE_DTYPES, torch.float64):
             raise ValueError(f"{name} is {scale.dtype} of shape {tuple(scale.shape)}; wanted one float")
@@ -117,7 +119,10 @@ class QuantizedLinear(torch.nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(input, Tensor) and (dtype := autocast_dtype(input)) is not None:
             input = input.to(dtype)
-        return linear(input, self._held.value, self.bias, activations=self.activations, input_scale=self._input_scale)
+        scale = self._input_scale
+        if scale is not None and self._held.on_fnuz:
+            scale = 2 * scale  # it is OCP's, and the same codes are worth half here
+        return linear(input, self._held.value, self.bias, activations=self.activations, input_scale=scale)
 
     def extra_repr(self) -> str:
         scales = f"recipe={self.recipe!r}" if self.recipe else f"block={self.weight.block}"
@@ -140,7 +145,18 @@ class QuantizedLinear(torch.nn.Module):
         if self._input_scale is not None:
             destination[f"{prefix}input_scale"] = self.input_scale
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(self, *arguments: Any) -> None:  # type: ignore[override]
+        # The hooks may rename or change our own keys, so they run before those are read, and not again after.
+        hooks = self._load_state_dict_pre_hooks
+        for hook in hooks.values():
+            hook(*arguments)
+        self._load_state_dict_pre_hooks = {}
+        try:
+            self._load(*arguments)
+        finally:
+            self._load_state_dict_pre_hooks = hooks
+
+    def _load(
         self,
         state_dict: Mapping[str, Any],
         prefix: str,
@@ -150,14 +166,14 @@ class QuantizedLinear(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        """Takes all that the state has for this layer, or none of it."""
+        """Takes nothing if any entry for this layer is bad."""
         data, scale, input_scale = (state_dict.get(prefix + key) for key in _OWN_KEYS)
         assign = local_metadata.get("assign_to_params_buffers", False)
         device = data.device if assign and isinstance(data, Tensor) else self.weight.device
         try:
             held = None
             if data is not None or scale is not None:
-                held = HeldWeight(_loaded_weight(prefix, data, scale, self.weight).to(device))
+                held = HeldWeight(_loaded_weight(prefix, data, scale, self.weight).to(device)).value
             if input_scale is not None:
                 input_scale = self._checked_input_scale(f"{prefix}input_scale", input_scale, device)
         except (TypeError, ValueError) as error:
@@ -169,7 +185,9 @@ class QuantizedLinear(torch.nn.Module):
         if len(error_msgs) > errors:
             return
         if held is not None:
-            self._held.value = held.value
+            if device.type == "meta" and not data.is_meta:  # type: ignore[union-attr]
+                warnings.warn(f"{prefix}weight stays on the meta device; pass assign=True to load it", stacklevel=2)
+            self._held.set(held)
         else:
             missing_keys += [prefix + key for key in _OWN_KEYS[:2]]
         if input_scale is not None:

@@ -46,4 +46,4 @@ def sharded_linear(x: Any, weight: Any, bias: Any, recipe: str, dtype: torch.dty
     shape = torch.Size((*x.shape[:-1], weight.shape[0]))
     strides = torch.empty(shape, device="meta").stride()
     result: Tensor = DTensor.from_local(local, mesh, for_result, run_check=False, shape=shape, stride=strides)
-    return result if bias is None or fuses_bias else result + bias
+    return result if bias is None or fuses_bias else result + bias.to(dtype)

@@ -79,6 +79,9 @@ def fsdp(mesh, recipe, folder):
     dcp.load({"m": plain.state_dict()}, checkpoint_id=path)
     assert_near(plain.parameters(), alone.parameters())
 
+    fully_shard(plain, mesh=mesh)(batches[0])  # which leaves it gathered
+    assert not gb.nn.explain(plain, recipe, inference=True).converted
+
 
 def fsdp_in_bf16(mesh, recipe, folder):
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
@@ -142,6 +145,7 @@ def tensor_parallel(mesh, recipe, folder):
 def served(mesh, recipe, folder):
     """An inference model's state goes through a distributed checkpoint too."""
     saved, loaded = (gb.nn.convert(model_of(None, mesh.device_type, seed=s), recipe, inference=True) for s in (0, 1))
+    saved[0].input_scale, loaded[0].input_scale = 0.002, 1
     dcp.save(get_model_state_dict(saved), checkpoint_id=f"{folder}/served-{recipe}")
     dcp.load(state := get_model_state_dict(loaded), checkpoint_id=f"{folder}/served-{recipe}")
     set_model_state_dict(loaded, state)
