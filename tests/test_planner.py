@@ -7,7 +7,8 @@ from support.operands import pair, randn, rebuilt, relaid, scaled
 from support.oracle import E4M3, E4M3_FNUZ, E5M2, assert_product
 
 import gemm_backends as gb
-from gemm_backends import _cache
+from gemm_backends import _cache, _device
+from gemm_backends._kernels.cuda import decode_tiles
 
 F32, BF16 = torch.float32, torch.bfloat16
 
@@ -56,6 +57,14 @@ def test_padding(size, recipe, padded):
 def test_decode_is_one_launch_of_our_kernel(recipe, size):
     found = plan(*size, recipe)
     assert (found.backend, found.padded_shape, found.describe_steps()) == ("hopper", size, [])
+
+
+@pytest.mark.parametrize("size", [(2, 8896, 1216), (32, 9408, 1600), (48, 9344, 960), (1, 17088, 832)], ids=str)
+def test_no_wave_fills_just_a_few_multiprocessors(size):
+    """On an H100, such grids ran these products at under 0.9 of cuBLASLt's speed."""
+    found = plan(*size, "tensorwise")
+    tiles = decode_tiles.ranked(found.problem, _device.describe("sm_90"))[0][1]
+    assert found.backend == "cublaslt" or tiles.count(found.problem) <= 132 * (tiles.blocks - 1)
 
 
 def test_mxfp8_routes_by_rows_and_precision():
