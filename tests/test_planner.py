@@ -67,6 +67,12 @@ def test_no_wave_fills_just_a_few_multiprocessors(size):
     assert found.backend == "cublaslt" or tiles.count(found.problem) <= 132 * (tiles.blocks - 1)
 
 
+@pytest.mark.parametrize("size", [(72, 4864, 960), (69, 9984, 576), (100, 9472, 768)], ids=str)
+def test_tensorwise_leaves_half_empty_tiles_to_the_library(size):
+    """On an H100, our kernel ran these at 0.78 to 0.95 of its speed."""
+    assert plan(*size, "tensorwise").backend == "cublaslt"
+
+
 def test_mxfp8_routes_by_rows_and_precision():
     titles = [plan(m, 4096, 4096, "mxfp8").title for m in (8, 128, 4096)]
     assert titles == ["hopper (decode)", "hopper (widened)", "hopper (rebased)"]

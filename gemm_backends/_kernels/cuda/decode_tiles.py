@@ -39,8 +39,10 @@ _STAGES = {  # by (x is wide, scale step)
 }
 _LAUNCH, _SPLIT = 1.93, 0.1
 _NEXT_WAVE = {1: 2.15, 2: 1.42, 3: 1.42}  # by the blocks on a multiprocessor
-# A single wave that fills a few multiprocessors takes longer, unless it leaves at most this share of them a free place.
-_FEW_FULL, _NEARLY_FULL = 2.0, 0.3  # from 76 more shapes, in tensorwise
+# These are fitted to 408 more shapes, at which tensorwise is a close call with cuBLASLt.
+_FEW_FULL, _NEARLY_FULL = 2.0, 0.3  # one wave fills some multiprocessors, and more than this share have room
+_UNEVEN = 0.3  # one wave puts several blocks on a multiprocessor and fills none, so they may pile up on a few
+_IDLE_TOKENS = 3.0  # for each 128 x 128 of a tile that M leaves empty
 _FINISH, _FINISH_SPLIT = 1.44, 2.98  # a tile of 128 x 128
 _FETCH = 0.099  # 128 x 128 bytes, into one multiprocessor
 _BANDWIDTH_SHARE = 0.92
@@ -113,5 +115,8 @@ def _microseconds(problem: Problem, tiles: Tiles, stage: _Stage, memory: float, 
     fixed = _LAUNCH + (waves - 1) * _NEXT_WAVE[tiles.blocks] + most * finish
     if most == tiles.blocks > 1 and mean > most - 1:
         fixed += _FEW_FULL * max(0, most - mean - _NEARLY_FULL)
+    if stage is _STAGES[False, WHOLE]:  # the others, whose rivals are slower, were not measured
+        fixed += most * _IDLE_TOKENS * (tiles.tokens - tokens) * tiles.rows / 128**2
+        fixed += _UNEVEN if 1 < most < tiles.blocks else 0
     factor = (_MANY_ROWS if problem.m > 128 else 1) * (_SPLIT_LINES if problem.b.data.strides[0] % STAGE_K else 1)
     return factor * (fixed + math.pow(memory**_OVERLAP + busy**_OVERLAP, 1 / _OVERLAP))
