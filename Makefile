@@ -67,6 +67,7 @@ benchmarks: $(READY)
 	$(RUN) benchmarks/host_time.py
 	$(RUN) benchmarks/error_against_k.py
 	$(RUN) benchmarks/cast.py
+	$(RUN) benchmarks/convert.py
 
 # GPU builds of torch bring their own Triton. With a CPU build, the tests need one to emulate a GPU.
 $(VENV)/.installed: pyproject.toml CMakeLists.txt $(wildcard native/*.*)

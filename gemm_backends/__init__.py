@@ -5,7 +5,7 @@ import pkgutil
 # In a checkout that shadows an installed copy, this still finds the installed native module.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from gemm_backends import nn
+from gemm_backends import checkpoint, nn
 from gemm_backends._bench.tune import tune
 from gemm_backends._cat import cat
 from gemm_backends._errors import CheckpointError, LimitsError, UnsupportedError
@@ -29,6 +29,7 @@ __all__ = [
     "UnsupportedError",
     "available_backends",
     "cat",
+    "checkpoint",
     "explain",
     "explain_linear",
     "explain_matmul",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import sys
 import zlib
 
 import pytest
@@ -11,6 +12,7 @@ from support.oracle import RECIPES
 
 import gemm_backends as gb
 from gemm_backends import _cache, _device
+from gemm_backends._cli import main
 from gemm_backends._kernels.cuda.designs import DESIGNS
 
 HAS_GPU = torch.cuda.is_available()
@@ -56,6 +58,19 @@ def need(request):
         return found
 
     return check
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs a command line. Returns its exit status (or message) and its output."""
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["gemm-backends", *line.split()])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, capsys.readouterr().out
+
+    return run
 
 
 @pytest.fixture

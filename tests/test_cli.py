@@ -10,20 +10,6 @@ import torch
 
 import gemm_backends as gb
 from gemm_backends._bench.accuracy import row_error
-from gemm_backends._cli import main
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """Runs a command line. Returns its exit status (or message) and its output."""
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["gemm-backends", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, capsys.readouterr().out
-
-    return run
 
 
 def test_info(command):

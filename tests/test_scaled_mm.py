@@ -4,25 +4,13 @@ import inspect
 
 import pytest
 import torch
-from support.operands import bits, pair, randn, relaid
+from support.operands import bits, pair, randn, relaid, tiled
 from support.oracle import E4M3, E4M3_FNUZ, E5M2, RECIPES, assert_product, assert_same, decode, values
 
 import gemm_backends as gb
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 PAIRS = {**RECIPES, "1x128 twice": ("1x128", "1x128"), "128x128 first": ("128x128", "1x128")}
-
-
-def tiled(scale):
-    """From the layout's definition: tiles of 128 x 4, each as 32 lines of four rows that lie 32 apart."""
-    rows, columns = scale.shape
-    padded = torch.nn.functional.pad(bits(scale), (0, -columns % 4, 0, -rows % 128), value=255)
-    return (
-        padded.view(len(padded) // 128, 4, 32, padded.shape[1] // 4, 4)
-        .permute(0, 3, 2, 1, 4)
-        .flatten()
-        .view(scale.dtype)
-    )
 
 
 def arguments(a, w):

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch.nn import Module
 
+from gemm_backends._blocks import Scaling
 from gemm_backends._encodings import WIDE_DTYPES
 from gemm_backends.nn._checks import checked_recipe
 from gemm_backends.nn._held import HeldWeight
@@ -53,13 +54,17 @@ def convert(model: _M, recipe: str, *, inference: bool = False, filter: Filter |
     # Every weight is quantised before any layer changes, so that a failure leaves the model as it was.
     held = {weight: HeldWeight.of(weight, recipe) for weight in dict.fromkeys(layer.weight for layer in layers)}
     for layer in layers:
-        weight = layer.weight
-        del layer.weight
-        vars(layer).pop("recipe", None)
-        layer.requires_grad_(False)
-        layer.__class__ = QuantizedLinear  # type: ignore[assignment]
-        layer._hold(held[weight], "auto")  # type: ignore[operator]
+        make_quantized(layer, held[layer.weight], "auto")
     return model
+
+
+def make_quantized(layer: Any, held: HeldWeight, activations: Scaling) -> None:
+    """Changes a linear layer of any of the three classes in place."""
+    layer._parameters.pop("weight", None)
+    vars(layer).pop("recipe", None)
+    layer.requires_grad_(False)
+    layer.__class__ = QuantizedLinear
+    layer._hold(held, activations)
 
 
 def explain(model: Module, recipe: str, *, inference: bool = False, filter: Filter | None = None) -> Conversion:

@@ -39,6 +39,14 @@ def bits(tensor):
     return tensor.view(torch.uint8) if tensor.dtype.itemsize == 1 else tensor
 
 
+def tiled(scale):
+    """From the layout's definition: tiles of 128 x 4, each as 32 lines of four rows that lie 32 apart."""
+    rows, columns = scale.shape
+    padded = torch.nn.functional.pad(bits(scale), (0, -columns % 4, 0, -rows % 128), value=255)
+    tiles = padded.view(len(padded) // 128, 4, 32, padded.shape[1] // 4, 4)
+    return tiles.permute(0, 3, 2, 1, 4).flatten().view(scale.dtype)
+
+
 def poison(shape, like):
     """NaN in every float type but FNUZ, where it is the largest number."""
     size = torch.Size(shape).numel() * like.itemsize

@@ -1,0 +1,54 @@
+"""`gemm-backends convert`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import DownloadColumn, Progress
+
+from gemm_backends._blocks import RECIPES
+from gemm_backends._cli.options import check_names
+from gemm_backends._cli.output import JsonOption, print_json, print_table
+from gemm_backends.checkpoint._conversion import FORMATS, Conversion
+from gemm_backends.checkpoint._read import Checkpoint
+from gemm_backends.checkpoint._source import open_source
+from gemm_backends.checkpoint._write import size_of, write
+
+
+def convert(
+    src: Annotated[str, typer.Argument(help="A checkpoint's file or folder, or a Hugging Face name.")],
+    dst: Annotated[Path, typer.Argument(help="The folder to make.")],
+    recipe: Annotated[str | None, typer.Option(help=f"{', '.join(RECIPES)}. Default: as the source is.")] = None,
+    format: Annotated[
+        str | None, typer.Option(help=f"{', '.join(FORMATS)}. Default: fp8, or for rowwise compressed-tensors.")
+    ] = None,
+    skip: Annotated[
+        list[str] | None, typer.Option(help="Leave these layers wide, as '*.mlp.*'; may be repeated.")
+    ] = None,
+    allow_lossy: Annotated[bool, typer.Option("--allow-lossy", help="Allow FP8 weights to be rounded again.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the checkpoint in DST.")] = False,
+    json: JsonOption = False,
+) -> None:
+    """Quantise a checkpoint, change its dialect, or dequantise it."""
+    for option, value, choices in (("--recipe", recipe, tuple(RECIPES)), ("--format", format, FORMATS)):
+        check_names(option, None if value is None else [value], choices)
+    found = Checkpoint(open_source(src)).checked()
+    conversion = Conversion(found, recipe, format, allow_lossy, skip or ())
+    size, console = size_of(conversion.steps), Console(stderr=True)
+    columns = (*Progress.get_default_columns(), DownloadColumn())
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("Converting", total=size)
+        write(conversion, dst, overwrite, lambda count: progress.advance(task, count))
+
+    dialect = conversion.config["quantization_config"]["quant_method"] if conversion.kinds else format
+    wide = conversion.left_wide if conversion.kinds else []
+    if json:
+        report = {"path": str(dst), "from": found.dialect.name, "to": dialect, "bytes": size}
+        print_json(report | {"quantised": len(conversion.kinds), "left_wide": wide, "errors": conversion.errors})
+        return
+    if conversion.errors:
+        print_table(("rounded again", "error"), ((key, f"{error:.3%}") for key, error in conversion.errors.items()))
+    print(f"{dst}: {found.dialect.name} to {dialect}, {len(conversion.kinds)} FP8 weights, {size / 1e6:,.1f} MB")
+    if wide:
+        print(f"Left wide: {', '.join(wide[:8])}" + f" and {len(wide) - 8} more" * (len(wide) > 8))

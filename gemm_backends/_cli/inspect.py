@@ -1,0 +1,94 @@
+"""`gemm-backends inspect`."""
+
+from collections import defaultdict
+from typing import Annotated, Any
+
+import typer
+
+import gemm_backends as gb
+from gemm_backends._blocks import RECIPES, SCALINGS, Block, block_name, paired_block
+from gemm_backends._cli.output import JsonOption, print_json, print_table
+from gemm_backends._device import describe
+from gemm_backends._encodings import dtype_name
+from gemm_backends.checkpoint._read import Checkpoint, Weight
+from gemm_backends.checkpoint._source import open_source
+
+_ROWS = [16, 4096]
+
+
+def inspect(
+    path: Annotated[str, typer.Argument(help="A checkpoint's file or folder, or a Hugging Face name.")],
+    device: Annotated[str | None, typer.Option(help="Show each shape's route on this device or architecture.")] = None,
+    rows: Annotated[list[int] | None, typer.Option(min=1, help="M, for those routes. Default: 16 and 4096.")] = None,
+    json: JsonOption = False,
+) -> None:
+    """Show a checkpoint's dialect, recipes, sizes and faults. The exit status is 1 if it has any."""
+    target = device and describe(device).name
+    found = Checkpoint(open_source(path))
+    groups = defaultdict(list)
+    for key, weight in found.weights.items():
+        groups[weight.data.spec, weight.scale.spec.dtype, weight.scheme, key in found.input_scales].append(key)
+    layers = [_describe(found, keys, device, rows or _ROWS) for keys in groups.values()]
+    sizes = {
+        "fp8": sum(weight.data.spec.bytes for weight in found.weights.values()),
+        "scales": sum(weight.scale.spec.bytes for weight in found.weights.values()),
+        "other": sum(entry.spec.bytes for entry in found.plain.values()),
+    }
+    if json:
+        report = {"path": str(found.source.path), "dialect": found.dialect.name, "tensors": len(found), "bytes": sizes}
+        print_json(report | {"device": target, "layers": layers, "faults": found.faults})
+    else:
+        print(f"dialect   {found.dialect.name}\ntensors   {len(found)}, of which {len(found.weights)} are quantised")
+        print("MB        " + ", ".join(f"{name} {size / 1e6:,.1f}" for name, size in sizes.items()))
+        _print_layers(layers, target)
+        for fault in found.faults[1:]:
+            print(f"fault     {fault}")
+    if found.faults:
+        raise gb.CheckpointError(found.faults[0])
+
+
+def _describe(found: Checkpoint, keys: list[str], device: str | None, rows: list[int]) -> dict[str, Any]:
+    weight, static = found.weights[keys[0]], keys[0] in found.input_scales
+    block = weight.scheme.block
+    activations = SCALINGS["tensorwise"] if static else paired_block(block)
+    return {
+        "first": keys[0],
+        "count": len(keys),
+        "shape": list(weight.data.spec.shape),
+        "recipe": next((name for name, pair in RECIPES.items() if SCALINGS[pair[1]] == block), block_name(block)),
+        "data": dtype_name(weight.data.spec.dtype),
+        "scales": dtype_name(weight.scale.spec.dtype) + ", swizzled" * weight.scheme.swizzled,
+        "activations": "wide" if weight.scheme.weight_only else "static" if static else "dynamic",
+        "routes": [_route(weight, activations, m, device) for m in rows] if device else [],
+    }
+
+
+def _route(weight: Weight, activations: Block, m: int, device: str) -> dict[str, Any]:
+    dtype, shape = weight.data.spec
+    n, k = shape[:-3:-1] if weight.scheme.transposed else shape[-2:]
+    plan = gb.explain(m, n, k, (activations, weight.scheme.block), device=device, b_dtype=dtype, prepared=True)
+    return {"shape": [m, n, k], "route": plan.title, "padded_shape": list(plan.padded_shape)}
+
+
+def _print_layers(layers: list[dict[str, Any]], target: str | None) -> None:
+    def sizes(shape: list[int]) -> str:
+        return "x".join(map(str, shape))
+
+    if not layers:
+        return
+    fields = ("count", "recipe", "data", "scales", "activations", "first")
+    print_table(("shape", *fields), ((sizes(layer["shape"]), *(str(layer[f]) for f in fields)) for layer in layers))
+    if target:
+        print_table(
+            ("M x N x K", "recipe", f"route on {target}", "padded to"),
+            (
+                (
+                    sizes(r["shape"]),
+                    layer["recipe"],
+                    r["route"],
+                    sizes(r["padded_shape"]) * (r["padded_shape"] != r["shape"]),
+                )
+                for layer in layers
+                for r in layer["routes"]
+            ),
+        )

@@ -1,0 +1,20 @@
+"""Dialects with one scheme for all layers: DeepSeek's and Qwen's `fp8`, `mxfp8`, and `fbgemm_fp8`."""
+
+from gemm_backends._blocks import SCALINGS
+from gemm_backends.checkpoint._dialects.scheme import Dialect, Scheme, is_layer
+from gemm_backends.checkpoint._json import Fields
+from gemm_backends.checkpoint._source import Source
+
+
+def read(settings: Fields, source: Source) -> Dialect:
+    name = settings.get("quant_method", str)
+    settings.choice("expert_dtype", ("fp8",), "fp8")
+    block = SCALINGS["mxfp8" if name == "mxfp8" else "tensorwise"]
+    if settings.values.get("weight_block_size") is not None:
+        rows, columns = settings.sizes("weight_block_size", 2)
+        block = rows, columns
+    return Dialect(name, lambda key: Scheme(block))
+
+
+def read_fbgemm(settings: Fields, source: Source) -> Dialect:
+    return Dialect("fbgemm_fp8", lambda key: Scheme(SCALINGS["rowwise"], transposed=not is_layer(key)))

@@ -1,0 +1,40 @@
+"""AMD's Quark."""
+
+from fnmatch import fnmatchcase
+
+from gemm_backends._blocks import SCALINGS, Block
+from gemm_backends.checkpoint._dialects.scheme import Dialect, Scheme, layer_of
+from gemm_backends.checkpoint._json import Fields
+from gemm_backends.checkpoint._source import Source
+
+
+def read(settings: Fields, source: Source) -> Dialect:
+    settings.part("export").choice("weight_format", ("real_quantized",), "real_quantized")
+    layers = settings.part("layer_quant_config")
+    by_pattern = {pattern: _scheme(layers.part(pattern)) for pattern in layers.values}
+    usual = _scheme(settings.part("layer_type_quant_config").part("Linear") or settings.part("global_quant_config"))
+
+    def scheme_of(key: str) -> Scheme | None:
+        return next((scheme for pattern, scheme in by_pattern.items() if fnmatchcase(layer_of(key), pattern)), usual)
+
+    return Dialect("quark", scheme_of)
+
+
+def _scheme(layer: Fields) -> Scheme | None:
+    weight = layer.part("weight")
+    return Scheme(_block(weight), weight_only=not layer.values.get("input_tensors")) if weight else None
+
+
+def _block(weight: Fields) -> Block:
+    weight.choice("dtype", ("fp8_e4m3", "fp8_e5m2"))
+    kind = weight.choice("qscheme", ("per_tensor", "per_channel", "per_group", "per_block"))
+    if kind == "per_channel":
+        weight.choice("ch_axis", (0, -2), 0)
+        return SCALINGS["rowwise"]
+    if kind == "per_group":
+        weight.choice("ch_axis", (-1, 1), -1)
+        return 1, weight.size("group_size")
+    if kind == "per_block":
+        rows, columns = weight.sizes("block_size", 2)
+        return rows, columns
+    return SCALINGS["tensorwise"]

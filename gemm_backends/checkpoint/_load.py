@@ -1,0 +1,155 @@
+"""`load_into`: puts a checkpoint into a model."""
+
+import copy
+import os
+import warnings
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from gemm_backends._blocks import round_up
+from gemm_backends._errors import CheckpointError
+from gemm_backends.checkpoint._dialects.scheme import is_layer, layer_of
+from gemm_backends.checkpoint._read import Checkpoint
+from gemm_backends.checkpoint._source import open_source
+from gemm_backends.nn import QuantizedLinear, explain
+from gemm_backends.nn._convert import make_quantized
+
+_M = TypeVar("_M", bound=Module)
+
+
+def load_into(model: _M, path: str | os.PathLike[str], *, device: torch.device | str | int = "cpu") -> _M:
+    """Loads what `read(path)` has into `model`, whose layers become `QuantizedLinear` where it is quantised.
+
+    Whatever is on the meta device goes to `device`, and the rest stays where it is. A `CheckpointError` names what is
+    missing or cannot be placed, and leaves `model` as it was. Returns `model`.
+    """
+    if not isinstance(model, Module):
+        raise TypeError(f"model has type {type(model).__name__}; wanted a torch.nn.Module")
+    found, device = Checkpoint(open_source(path)).checked(), torch.device(device)
+    layers = _layers(model, found)
+    targets, unsaved = _targets(model, found, layers)
+
+    # All that can fail comes before the first change.
+    values = _initialised(model, unsaved, found)
+    for key, target in targets.items():
+        value = found.plain[key].load()
+        if values.setdefault(target, value) is not value and not torch.equal(values[target].to(value.dtype), value):
+            raise CheckpointError(f"{found.where(key)} differs from a tensor that the model ties it to")
+    for target in filter(lambda target: target.is_meta, values):
+        value = values[target].to(device, target.dtype)
+        values[target] = Parameter(value, target.requires_grad) if isinstance(target, Parameter) else value
+    made = {layer: _quantised(found, key, layer, device) for key, layer in layers.items()}
+
+    for layer, new in made.items():
+        make_quantized(layer, new._held, new.activations)
+        layer.input_scale = new.input_scale
+    for module in model.modules():
+        for slots in (module._parameters, module._buffers):
+            for name, old in slots.items():
+                if old is not None and old.is_meta:
+                    slots[name] = values[old].requires_grad_(old.requires_grad)  # type: ignore[assignment]
+    with torch.no_grad():
+        for target, value in values.items():
+            if not target.is_meta:
+                target.copy_(value)
+    return model
+
+
+def _layers(model: Module, found: Checkpoint) -> dict[str, Any]:
+    """The layer that takes each quantised weight."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    layers: dict[str, Any] = {key: modules.get(layer_of(key)) if is_layer(key) else None for key in found.weights}
+    chosen = set(layers.values())
+    skipped = explain(model, "rowwise", inference=True, filter=lambda _, layer: layer in chosen).skipped
+    reasons = {modules[name]: reason for name, reason in skipped.items()}
+    for key, layer in layers.items():
+        weight, reason = found.weights[key], None
+        if not isinstance(layer, (torch.nn.Linear, QuantizedLinear)):
+            reason = "the model has no linear layer there" + f", but a {type(layer).__name__}" * (layer is not None)
+        elif not isinstance(layer, QuantizedLinear) and layer in reasons:
+            reason = reasons[layer]
+        elif weight.data.spec.shape != tuple(round_up(size, weight.scheme.padded_to) for size in layer.weight.shape):
+            reason = f"its shape is {weight.data.spec.shape}, and the layer's {tuple(layer.weight.shape)}"
+        if reason:
+            raise CheckpointError(f"{found.where(key)} is FP8 and cannot be placed: {reason}")
+    for name, module in modules.items():
+        if isinstance(module, QuantizedLinear) and module not in chosen:
+            raise CheckpointError(f"{found.where(f'{name}.weight')} is not there as FP8, which the model's layer wants")
+    return layers
+
+
+def _targets(model: Module, found: Checkpoint, layers: dict[str, Any]) -> tuple[dict[str, Tensor], list[str]]:
+    """The model's tensor for each plain key, and the names of its meta buffers that no checkpoint holds."""
+    own: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
+    own |= model.named_buffers(remove_duplicate=False)
+    targets = {key: own[key] for key in found.plain if key in own}
+    for key, target in targets.items():
+        if found.plain[key].spec.shape != target.shape:
+            shapes = f"{found.plain[key].spec.shape}; wanted the model's {tuple(target.shape)}"
+            raise CheckpointError(f"{found.where(key)} has shape {shapes}")
+
+    covered, unsaved = {*targets.values(), *(layer.weight for layer in layers.values())}, []
+    for key, tensor in own.items():
+        owner, _, name = key.rpartition(".")
+        if tensor in covered:
+            continue
+        if name not in model.get_submodule(owner)._non_persistent_buffers_set:
+            raise CheckpointError(
+                f"{found.where(key)} is missing; the model has it, and ties it to nothing that is here"
+            )
+        if tensor.is_meta:
+            unsaved.append(key)
+    unused = found.plain.keys() - own.keys() - set(found.input_scales.values())
+    if unused := {key for key in unused if not key.endswith("_extra_state")}:
+        warnings.warn(f"{found.where(min(unused))} and {len(unused) - 1} more have no place in the model", stacklevel=3)
+    return targets, unsaved
+
+
+def _initialised(model: Module, keys: list[str], found: Checkpoint) -> dict[Tensor, Tensor]:
+    """Values for buffers such as a rotary table, from a Hugging Face model's own initialiser."""
+    values = {}
+    for key in keys:
+        owner, _, name = key.rpartition(".")
+        # It is run over two fillings, which shows whether it writes the buffer at all.
+        first, second = (_buffer_after_init(model, owner, name, fill) for fill in (0, 1))
+        if not torch.equal(first, second):
+            raise CheckpointError(
+                f"{found.where(key)} is a buffer on the meta device that no checkpoint holds; build the model with "
+                "real buffers, as accelerate.init_empty_weights does"
+            )
+        values[model.get_buffer(key)] = first
+    return values
+
+
+def _buffer_after_init(model: Module, owner: str, name: str, fill: int) -> Tensor:
+    module = model.get_submodule(owner)
+    twin = copy.copy(module)  # the initialiser must not reach the model's own tensors
+    twin._modules = {}
+    twin._parameters = {key: p if p is None else Parameter(p.to("meta")) for key, p in module._parameters.items()}
+    twin._buffers = {
+        key: b if b is None else torch.full_like(b, fill, device="cpu") for key, b in module._buffers.items()
+    }
+    while owner and not hasattr(model.get_submodule(owner), "_init_weights"):
+        owner = owner.rpartition(".")[0]
+    try:
+        with torch.no_grad(), torch.device("cpu"):
+            model.get_submodule(owner)._init_weights(twin)  # type: ignore[operator]
+    except AttributeError:
+        return torch.tensor(fill)
+    return twin.get_buffer(name)
+
+
+def _quantised(found: Checkpoint, key: str, layer: Any, device: torch.device) -> QuantizedLinear:
+    weight, (n, k), here = found.weights[key], layer.weight.shape, layer.weight.device
+    scaled = weight.load()[:n, :k].to(device if here.type == "meta" else here)
+    try:
+        if weight.scheme.weight_only:
+            return QuantizedLinear.from_scaled(scaled, activations="none")
+        input_scale = found.plain[found.input_scales[key]].load().float() if key in found.input_scales else None
+        return QuantizedLinear.from_scaled(scaled, input_scale=input_scale)
+    except ValueError as error:
+        hint = " (`gemm-backends convert --allow-lossy` rounds them)" * str(error).startswith("reencode")
+        raise CheckpointError(f"{found.where(key)} cannot be loaded: {str(error).partition('. ')[0]}{hint}") from error

@@ -1,0 +1,94 @@
+"""Changes one weight's form, a strip at a time, so that the temporaries stay small."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gemm_backends._blocks import SCALINGS, WHOLE, Block, ceil_div, grid_shape, refines, regrid, round_up
+from gemm_backends._encodings import E8M0, as_bits, in_family, scale_values
+from gemm_backends._ops.quantize import quantize
+from gemm_backends._tensor import ScaledTensor
+
+E4M3 = torch.float8_e4m3fn
+_STRIP_ELEMENTS = 2**20
+
+Matrices = Tensor | ScaledTensor
+
+
+class Form(NamedTuple):
+    """Of OCP e4m3 data."""
+
+    block: Block
+    scale_dtype: torch.dtype
+
+
+def exactly(weight: ScaledTensor, form: Form) -> ScaledTensor | None:
+    """The same codes under scales of `form`, if that keeps every value."""
+    if in_family(weight.data.dtype, "ocp") != E4M3 or not refines(form.block, weight.block, weight.shape):
+        return None
+    try:
+        weight = weight.reencode(E4M3)
+    except ValueError:
+        return None
+    scale, values = weight.scale, scale_values(weight.scale)
+    if scale.dtype != form.scale_dtype:
+        scale = values.to(form.scale_dtype)
+        if form.scale_dtype == E8M0 and not torch.equal(scale_values(scale), values):
+            return None
+    for axis in (-2, -1):
+        scale = regrid(scale, axis, weight.block[axis], form.block[axis], weight.shape[axis])
+    return ScaledTensor(weight.data, scale, form.block)
+
+
+def quantised(weight: Matrices, form: Form) -> ScaledTensor:
+    leading = weight.shape[:-2]
+    data = torch.empty(weight.shape, dtype=E4M3)
+    scale = torch.ones((*leading, *grid_shape(weight.shape, form.block))).to(form.scale_dtype)
+    height = form.block[0]
+    for matrix in itertools.product(*map(range, leading)):
+        strips: list[tuple[Any, ...]] = [(*matrix, rows) for rows in _rows(weight, max(height, 1))]
+        amax = None
+        if strips and form.block == SCALINGS["tensorwise"]:
+            amax = torch.stack([_values(weight, strip).abs().nan_to_num(0, 0).max() for strip in strips]).max()
+        for strip in strips:
+            part = quantize(_values(weight, strip), form.block, dtype=E4M3, amax=amax, scale_dtype=form.scale_dtype)
+            rows = (
+                slice(None) if height == WHOLE else slice(strip[-1].start // height, ceil_div(strip[-1].stop, height))
+            )
+            as_bits(data)[strip], as_bits(scale)[matrix][rows] = as_bits(part.data), as_bits(part.scale)
+    return ScaledTensor(data, scale, form.block)
+
+
+def dequantised(weight: ScaledTensor, dtype: torch.dtype) -> Tensor:
+    result = torch.empty(weight.shape, dtype=dtype)
+    for strip in _strips(weight):
+        result[strip] = weight[strip].dequantize(dtype)
+    return result
+
+
+def relative_error(new: Matrices, old: Matrices) -> float:
+    """In the Frobenius norm, over the values that were finite."""
+    difference = size = 0.0
+    for strip in _strips(old):
+        before, after = (_values(weight, strip).double() for weight in (old, new))
+        difference += float(torch.where(before.isfinite(), after - before, 0).square().sum())
+        size += float(before.nan_to_num(0, 0, 0).square().sum())
+    return math.sqrt(difference / size) if difference else 0.0
+
+
+def _rows(weight: Matrices, multiple: int) -> list[slice]:
+    n, k = weight.shape[-2:]
+    step = round_up(max(_STRIP_ELEMENTS // max(k, 1), 1), multiple)
+    return [slice(start, min(start + step, n)) for start in range(0, n if k else 0, step)]
+
+
+def _strips(weight: Matrices) -> Iterator[tuple[Any, ...]]:
+    return itertools.product(*map(range, weight.shape[:-2]), _rows(weight, 1))
+
+
+def _values(weight: Matrices, strip: tuple[Any, ...]) -> Tensor:
+    return weight[strip].dequantize() if isinstance(weight, ScaledTensor) else weight[strip]

@@ -1,0 +1,119 @@
+"""Writes a conversion's folder, whole or not at all."""
+
+import contextlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from torch import Tensor
+
+from gemm_backends.checkpoint import _safetensors
+from gemm_backends.checkpoint._conversion import Conversion, Step
+from gemm_backends.checkpoint._source import CONFIG, INDEX, MODELOPT_CONFIG, OTHER_FORMATS, Source
+
+SHARD_BYTES = 5_000_000_000
+_NOT_CARRIED = (CONFIG, MODELOPT_CONFIG, INDEX, "model.safetensors", "model-*-of-*.safetensors", *OTHER_FORMATS)
+
+
+def write(conversion: Conversion, folder: Path, overwrite: bool, done: Callable[[int], object]) -> None:
+    """`done` is told the bytes of each step that has been written."""
+    source, folder = conversion.found.source, folder.resolve()
+    _check_destination(source, folder, overwrite)
+    shards = _shards(conversion.steps)
+    names = [f"model-{index + 1:05}-of-{len(shards):05}.safetensors" for index in range(len(shards))]
+    metadata = {key: text for key, text in source.metadata.items() if key not in conversion.found.dialect.metadata}
+
+    def tensors(steps: list[Step]) -> Iterator[tuple[str, Tensor]]:
+        for step in steps:
+            yield from zip(step.specs, step.run(), strict=True)
+            done(size_of([step]))
+
+    with _draft(folder, overwrite) as draft:
+        for name, steps in zip(names, shards, strict=True):
+            specs = {key: spec for step in steps for key, spec in step.specs.items()}
+            _safetensors.write(draft / f"{name}.part", specs, metadata | {"format": "pt"}, tensors(steps))
+        if source.path.is_dir():
+            _carry_files(source, draft)
+        places = {key: name for name, steps in zip(names, shards, strict=True) for step in steps for key in step.specs}
+        index = {"metadata": {"total_size": size_of(conversion.steps)}, "weight_map": places}
+        # Until these last lines, no loader would take the draft for a model.
+        for name, content in ((CONFIG, conversion.config), (INDEX, index)):
+            (draft / name).write_text(json.dumps(content, indent=2) + "\n")
+        for name in names:
+            (draft / f"{name}.part").rename(draft / name)
+
+
+def size_of(steps: Iterable[Step]) -> int:
+    return sum(spec.bytes for step in steps for spec in step.specs.values())
+
+
+def _check_destination(source: Source, folder: Path, overwrite: bool) -> None:
+    inputs = [source.path.resolve(), *(file.resolve() for file in source.files)]
+    if folder.is_relative_to(inputs[0]) or any(path.is_relative_to(folder) for path in inputs):
+        raise ValueError(f"{folder} and the source lie one inside the other; wanted a separate folder")
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return
+    if not overwrite:
+        raise ValueError(f"{folder} exists; wanted a new folder, or --overwrite")
+    if not (folder.is_dir() and any(folder.glob("*.safetensors"))):
+        raise ValueError(f"{folder} holds no checkpoint, so --overwrite does not replace it")
+
+
+def _shards(steps: list[Step]) -> list[list[Step]]:
+    shards: list[list[Step]] = []
+    keys: set[str] = set()
+    room = 0
+    for step in steps:
+        if clash := keys & step.specs.keys():
+            raise ValueError(f"{min(clash)} would be written twice")
+        keys.update(step.specs)
+        if not shards or size_of([step]) > room:
+            shards.append([])
+            room = SHARD_BYTES
+        shards[-1].append(step)
+        room -= size_of([step])
+    return shards
+
+
+def _carry_files(source: Source, draft: Path) -> None:
+    for parent, folders, files in os.walk(source.folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        for file in (Path(parent, name) for name in files):
+            relative = file.relative_to(source.folder)
+            if not (file in source.files or any(fnmatchcase(str(relative), name) for name in _NOT_CARRIED)):
+                (draft / relative).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, draft / relative)
+
+
+@contextlib.contextmanager
+def _draft(folder: Path, overwrite: bool) -> Iterator[Path]:
+    """A hidden folder that becomes `folder` if all goes well."""
+    draft, old = (folder.with_name(f".{folder.name}.{role}-{uuid.uuid4().hex[:8]}") for role in ("partial", "replaced"))
+    try:
+        draft.mkdir(parents=True)
+        yield draft
+        for path in (*draft.rglob("*"), draft):
+            _flush(path)
+        if overwrite and folder.exists():
+            folder.rename(old)
+        draft.rename(folder)  # which fails if someone has filled it meanwhile
+    except BaseException as error:
+        shutil.rmtree(draft, ignore_errors=True)
+        if old.exists() and not folder.exists():
+            old.rename(folder)
+        if isinstance(error, OSError):
+            raise OSError(f"{folder} was not written: {error}") from error
+        raise
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

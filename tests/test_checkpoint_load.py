@@ -1,0 +1,98 @@
+"""`checkpoint.load_into`."""
+
+import copy
+
+import pytest
+import torch
+from support.checkpoints import FP8_BLOCKS, llama, parts, save
+from support.operands import bits, randn, scaled, tiled
+from support.oracle import E4M3, E4M3_FNUZ, assert_product, assert_same
+from torch import nn
+
+import gemm_backends as gb
+from gemm_backends.checkpoint import load_into
+
+
+@pytest.mark.parametrize("built_on", ["cpu", "meta"])
+@pytest.mark.parametrize("recipe", ["blockwise", "mxfp8"])
+def test_a_converted_file_gives_the_converted_model(tmp_path, command, built_on, recipe):
+    source = llama()
+    source.save_pretrained(tmp_path / "wide")
+    assert command(f"convert {tmp_path}/wide {tmp_path}/fp8 --recipe {recipe}")[0] == 0
+    with torch.device(built_on):
+        model = llama()
+    assert load_into(model, tmp_path / "fp8") is model
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert sum(isinstance(layer, gb.nn.QuantizedLinear) for layer in model.modules()) == 7
+    tokens = torch.randint(50, (1, 12))
+    assert_same(model(tokens).logits, gb.nn.convert(source, recipe, inference=True)(tokens).logits)
+
+
+def test_a_static_scale_a_bias_and_a_second_load(tmp_path, device):
+    model, x = nn.ModuleDict({"a": nn.Linear(64, 16, device="meta")}), randn(5, 64, device=device)
+    for input_scale in ({"a.activation_scale": torch.tensor(2.0**-8, dtype=torch.bfloat16)}, {}):
+        weight, bias = scaled((16, 64), "tensorwise"), randn(16)
+        load_into(
+            model,
+            save(tmp_path, parts(weight) | {"a.bias": bias} | input_scale, {"quant_method": "fp8"}),
+            device=device,
+        )
+        seen = (x * 2**8).clamp(-448, 448).to(E4M3).float() / 2**8 if input_scale else x
+        assert_product(model.a(x), seen, weight.to(device).T, bias.to(device), tolerance=1e-3 if input_scale else 0.06)
+        assert (model.a.input_scale is None) != bool(input_scale)
+
+
+def test_comfyuis_padding_is_cut_to_the_layer(tmp_path):
+    weight, x = scaled((64, 96), "mxfp8"), randn(3, 70)
+    metadata = {"_quantization_metadata": '{"layers": {"a": {"format": "mxfp8"}}}'}
+    save(tmp_path, {"a.weight": weight.data, "a.weight_scale": tiled(weight.scale).view(128, 4)}, metadata=metadata)
+    model = load_into(nn.ModuleDict({"a": nn.Linear(70, 40, False)}), tmp_path)
+    assert_product(model.a(x), x, weight.dequantize()[:40, :70].T)
+
+
+def tied():
+    model = nn.ModuleDict({"a": nn.Linear(8, 8, False), "b": nn.Embedding(8, 8)})
+    model.a.weight = model.b.weight
+    return model
+
+
+def with_table():
+    model = nn.Linear(8, 8, False)
+    model.register_buffer("table", torch.ones(2, device="meta"), persistent=False)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("modules", "message"),
+    [
+        (dict, "a.weight is FP8 and cannot be placed: the model has no linear layer there"),
+        (lambda: {"a": nn.Embedding(8, 8)}, "but a Embedding"),
+        (lambda: {"a": nn.Linear(9, 8, False)}, r"its shape is \(8, 8\), and the layer's \(8, 9\)"),
+        (tied, "a.weight is FP8 and cannot be placed: its weight is tied to b.weight"),
+        (lambda: {"a": nn.Linear(8, 8)}, "a.bias is missing"),
+        (lambda: {"a": nn.Linear(8, 8, False), "norm": nn.RMSNorm(3)}, r"norm.weight has shape \(8,\)"),
+        (lambda: {"a": with_table()}, "a.table is a buffer on the meta device"),
+        (
+            lambda: {"a": nn.Linear(8, 8, False), "b": gb.nn.QuantizedLinear(8, 8, False, recipe="mxfp8")},
+            "b.weight is not there as FP8",
+        ),
+    ],
+)
+def test_what_does_not_fit_changes_nothing(tmp_path, modules, message):
+    save(tmp_path, parts(scaled((8, 8), "128x128")) | {"norm.weight": randn(8)}, FP8_BLOCKS)
+    model = nn.ModuleDict({"norm": nn.RMSNorm(8), **modules()})
+    before, kinds = copy.deepcopy(model.state_dict()), list(map(type, model.modules()))
+    with pytest.raises(gb.CheckpointError, match=message):
+        load_into(model, tmp_path)
+    assert list(map(type, model.modules())) == kinds
+    assert all(torch.equal(bits(tensor), bits(before[key])) for key, tensor in model.state_dict().items())
+
+
+def test_fnuz_without_a_twin_tied_tensors_that_differ_and_unused_ones(tmp_path):
+    weight = gb.ScaledTensor(torch.full((8, 8), 240.0).to(E4M3_FNUZ), torch.ones(1, 1), "128x128")
+    with pytest.raises(gb.CheckpointError, match=r"a\.weight cannot be loaded.*--allow-lossy"):
+        load_into(nn.ModuleDict({"a": nn.Linear(8, 8, False)}), save(tmp_path, parts(weight), FP8_BLOCKS))
+    with pytest.raises(gb.CheckpointError, match="differs from a tensor that the model ties it to"):
+        load_into(tied(), save(tmp_path, {"a.weight": randn(8, 8), "b.weight": randn(8, 8)}))
+    with pytest.warns(UserWarning, match="k_scale and 0 more have no place"):
+        load_into(tied(), save(tmp_path, {"b.weight": randn(8, 8), "k_scale": randn(1)}))

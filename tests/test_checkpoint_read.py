@@ -1,0 +1,238 @@
+"""`checkpoint.read` on each dialect as it is described, and on damaged files."""
+
+import json
+
+import pytest
+import torch
+from support.checkpoints import FP8_BLOCKS, compressed, compressed_tensors, parts, save, save_shards
+from support.operands import bits, randn, rebuilt, scaled, tiled
+from support.oracle import E4M3, E4M3_FNUZ, E5M2, E8M0, assert_same, values
+
+import gemm_backends as gb
+from gemm_backends.checkpoint import read
+
+SHAPE = (200, 160)
+
+
+def quark(**weight):
+    return {"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp8_e4m3", **weight}}}
+
+
+def modelopt(algorithm, **others):
+    return {"quant_method": "modelopt", "quant_algo": algorithm, **others}
+
+
+# The config, the scaling, the scale's name, and its shape if that is not the compact one.
+DIALECTS = {
+    "deepseek": (FP8_BLOCKS, "128x128", "weight_scale_inv", None),
+    "deepseek v4": (FP8_BLOCKS, "128x128", "scale", None),
+    "fp8 in other blocks": (FP8_BLOCKS | {"weight_block_size": [104, 96]}, (104, 96), "qscale_weight", None),
+    "fp8 per tensor": ({"quant_method": "fp8"}, "tensorwise", "weight_scale_inv", ()),
+    "mxfp8": ({"quant_method": "mxfp8"}, "mxfp8", "weight_scale_inv", None),
+    "fbgemm": ({"quant_method": "fbgemm_fp8"}, "rowwise", "weight_scale", None),
+    "modelopt": (modelopt("FP8"), "tensorwise", "weight_scale", ()),
+    "modelopt channel": (modelopt("FP8_PER_CHANNEL_PER_TOKEN"), "rowwise", "weight_scale", (200,)),
+    "modelopt block": (modelopt("fp8_pb_wo"), "128x128", "weight_scale", (2, 1, 2, 1)),
+    "modelopt mxfp8": (modelopt("MXFP8"), "mxfp8", "weight_scale", None),
+    "modelopt mixed": (
+        modelopt("MIXED_PRECISION", quantized_layers={"a": {"quant_algo": "FP8_PB"}, "b": {"quant_algo": "FP8"}}),
+        *("128x128", "weight_scale_inv", None),
+    ),
+    "quark": (quark(qscheme="per_tensor"), "tensorwise", "weight_scale", ()),
+    "quark channel": (quark(qscheme="per_channel", ch_axis=0), "rowwise", "weight_scale", (200,)),
+    "quark block": (quark(qscheme="per_block", block_size=[128, 128]), "128x128", "weight_scale", None),
+    "quark by layer": (
+        quark(qscheme="per_tensor")
+        | {"layer_quant_config": {"*a": quark(qscheme="per_group", group_size=32)["global_quant_config"]}},
+        *("mxfp8", "weight_scale", None),
+    ),
+    "compressed-tensors by pattern": (
+        compressed_tensors(compressed(strategy="tensor"), compressed(["re:a$"], strategy="channel")),
+        *("rowwise", "weight_scale", None),
+    ),
+}
+
+
+def assert_weight(found, wanted):
+    assert (found.block, found.shape) == (wanted.block, wanted.shape)
+    assert_same(values(found), values(wanted))
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_dialects(tmp_path, dialect):
+    settings, scaling, name, shape = DIALECTS[dialect]
+    weight, others = scaled(SHAPE, scaling), {"a.bias": randn(200), "norm.scale": randn(4), "norm.weight": randn(4)}
+    scale = bits(weight.scale) if shape is None else weight.scale.reshape(shape)
+    found = read(save(tmp_path, {"a.weight": weight.data, f"a.{name}": scale, **others}, settings))
+    assert set(found) == {"a.weight", *others} and len(found) == 4 and f"a.{name}" not in found
+    assert_weight(found["a.weight"], weight)
+    torch.testing.assert_close({key: found[key] for key in others}, others, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64, E8M0, torch.uint8], ids=str)
+@pytest.mark.parametrize("encoding", [E4M3, E5M2, E4M3_FNUZ], ids=str)
+def test_scales_of_any_type_in_another_shard(tmp_path, dtype, encoding):
+    weight = scaled(SHAPE, "128x128", dtype=encoding, scale_dtype=E8M0)
+    scale = bits(weight.scale) if dtype == torch.uint8 else weight.scale.to(dtype)
+    shards = {"one.safetensors": {"a.weight_scale_inv": scale}, "two.safetensors": {"a.weight": weight.data}}
+    assert_weight(read(save_shards(tmp_path, shards, FP8_BLOCKS))["a.weight"], weight)
+
+
+@pytest.mark.parametrize("name", ["input_scale", "activation_scale"])
+def test_static_input_scales_and_modelopts_own_config(tmp_path, name):
+    save(tmp_path, parts(scaled(SHAPE, "tensorwise")) | {f"a.{name}": torch.tensor(0.5)})
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+    found = read(tmp_path)
+    assert set(found) == {"a.weight", "a.input_scale"} and found["a.input_scale"] == 0.5
+
+
+def test_stacked_experts(tmp_path):
+    weight = scaled((3, *SHAPE), "128x128")
+    tensors = {"experts.up_proj": weight.data, "experts.up_proj_scale_inv": weight.scale}
+    assert_weight(read(save(tmp_path, tensors, FP8_BLOCKS))["experts.up_proj"], weight)
+
+    weight = scaled((3, 16, 16), "rowwise").T  # Llama 4's are [E, K, N], and square ones hide that
+    for settings in ({"quant_method": "fbgemm_fp8"}, modelopt("FP8_PER_CHANNEL_PER_TOKEN")):
+        for shape in ((3, 1, 16), (3, 16, 1), (3, 16)):
+            tensors = {"experts.up_proj": weight.data, "experts.up_proj_scale": weight.scale.reshape(shape)}
+            assert_weight(read(save(tmp_path, tensors, settings, model_type="llama4"))["experts.up_proj"], weight)
+
+
+@pytest.mark.parametrize("form", ["tensor", "header"])
+def test_comfyui(tmp_path, form):
+    plain, mx = scaled(SHAPE, "tensorwise", dtype=E5M2), scaled((128, 128), "mxfp8")
+    tensors = parts(plain, "model.a") | parts(mx, "model.b") | {"model.b.weight_scale": tiled(mx.scale).view(128, 4)}
+    layers = {"a": {"format": "float8_e5m2"}, "b": {"format": "mxfp8"}}
+    metadata = {"_quantization_metadata": json.dumps({"layers": layers})} if form == "header" else None
+    for name, layer in layers.items() if form == "tensor" else ():
+        tensors[f"model.{name}.comfy_quant"] = torch.tensor(list(json.dumps(layer).encode()), dtype=torch.uint8)
+    found = read(save(tmp_path, tensors, metadata=metadata) / "model.safetensors")
+    assert set(found) == {"model.a.weight", "model.b.weight"}
+    assert_weight(found["model.a.weight"], plain)
+    assert_weight(found["model.b.weight"], mx)
+
+
+def test_comfyuis_old_form(tmp_path):
+    weight = scaled(SHAPE, "tensorwise")
+    tensors = {"m.scaled_fp8": torch.zeros(0, dtype=E4M3)}
+    for layer, input_scale in (("m.a", 1.0), ("m.b", 0.5)):
+        tensors |= parts(rebuilt(weight, weight.data.clone(), weight.scale.clone()), layer, "scale_weight")
+        tensors[f"{layer}.scale_input"] = torch.tensor(input_scale)
+    found = read(save(tmp_path, tensors))
+    assert set(found) == {"m.a.weight", "m.b.weight", "m.b.input_scale"}
+    assert_weight(found["m.a.weight"], weight)
+
+
+def good():
+    return parts(scaled(SHAPE, "128x128"))
+
+
+@pytest.mark.parametrize(
+    ("change", "settings", "message"),
+    [
+        ({"a.weight_scale": None}, FP8_BLOCKS, r"model.safetensors: a.weight is FP8 but has no scale"),
+        ({"a.weight": None}, FP8_BLOCKS, r"model.safetensors: a.weight_scale is a scale without an FP8 weight"),
+        ({"a.weight": randn(*SHAPE)}, FP8_BLOCKS, "a.weight is torch.float32"),
+        ({"b.input_scale": randn(1)}, FP8_BLOCKS, "b.input_scale is a scale without"),
+        ({"e.up_proj": randn(2, 2, 2), "e.up_proj_scale": randn(2)}, FP8_BLOCKS, "up_proj_scale is a scale without"),
+        ({"a.weight_scale": randn(4)}, FP8_BLOCKS, r"a.weight_scale has shape \(4,\); wanted \(2, 2\)"),
+        ({"a.weight_scale": randn(1)}, FP8_BLOCKS, r"a.weight_scale has shape \(1,\)"),
+        ({"a.weight_scale": randn(1, 200)}, {"quant_method": "fbgemm_fp8"}, r"has shape \(1, 200\)"),
+        ({"a.weight_scale": torch.ones(2, 2, dtype=torch.int32)}, FP8_BLOCKS, "has dtype torch.int32"),
+        ({"a.weight_scale_inv": randn(2, 2)}, FP8_BLOCKS, "are both there"),
+        ({"a.weight_zero_point": torch.ones(2, 2).to(E4M3)}, FP8_BLOCKS, "weight_zero_point is not zero"),
+        ({"a.input_rotation": randn(2, 2)}, FP8_BLOCKS, "input_rotation is a step that we cannot apply"),
+        ({"a.input_scale": randn(3)}, FP8_BLOCKS, "wanted one float for each matrix"),
+        ({}, None, "a.weight is FP8, but no quantization_config"),
+        ({}, {"quant_method": "awq"}, "config.json: quantization_config: quant_method is 'awq'"),
+        ({}, {"quant_method": ["fp8"]}, "quant_method is"),
+        ({}, "fp8", "wanted an object"),
+        ({}, FP8_BLOCKS | {"weight_block_size": [128, 0]}, "weight_block_size is"),
+        ({}, FP8_BLOCKS | {"expert_dtype": "fp4"}, "expert_dtype is 'fp4'"),
+        ({}, modelopt("NVFP4"), "quant_algo is 'NVFP4'"),
+        ({}, quark(dtype="mx"), "dtype is 'mx'"),
+        ({}, quark(qscheme="per_channel", ch_axis=1), "ch_axis is 1"),
+        ({}, compressed_tensors(compressed(type="int", strategy="channel")), "type is 'int'"),
+        ({}, compressed_tensors() | {"transform_config": {"config_groups": {}}}, "transform_config is"),
+        ({}, {"quant_method": "torchao"}, "has lost tensor_names"),
+    ],
+)
+def test_inconsistent_checkpoints(tmp_path, change, settings, message):
+    save(tmp_path, {key: tensor for key, tensor in (good() | change).items() if tensor is not None}, settings)
+    with pytest.raises(gb.CheckpointError, match=message):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda content: content[:-1], "truncated.*a.weight ends at"),
+        (lambda content: content[:20], "truncated.*header needs"),
+        (lambda content: b"", "truncated"),
+        (lambda content: b"version https://git-lfs", "not a safetensors file"),
+        (lambda content: (10**8 + 1).to_bytes(8, "little") + content[8:], "wanted at most 100000000"),
+        (lambda content: content.replace(b'"shape"', b'"shape ', 1), "not valid JSON"),
+        (lambda content: content.replace(b"[200,160]", b"[100,160]"), "a.weight: data_offsets is"),
+        (lambda content: content.replace(b"F8_E4M3", b"F6_E2M3"), "a.weight: dtype is 'F6_E2M3'"),
+    ],
+)
+def test_damaged_files(tmp_path, damage, message):
+    file = save(tmp_path, good(), FP8_BLOCKS) / "model.safetensors"
+    found = read(tmp_path)
+    file.write_bytes(damage(file.read_bytes()))
+    with pytest.raises(gb.CheckpointError, match=f"model.safetensors.*{message}"):
+        read(tmp_path)
+    with pytest.raises(gb.CheckpointError, match="has changed since it was opened"):
+        file.write_bytes(b"")
+        found["a.weight"]
+
+
+@pytest.mark.parametrize(
+    ("place", "message"),
+    [
+        ("../model.safetensors", "a.weight is '../model.safetensors'; wanted a file inside the folder"),
+        ("{outside}/model.safetensors", "wanted a file inside the folder"),
+        ("three.safetensors", "three.safetensors is missing.*holds a.weight"),
+        ("two.safetensors", "two.safetensors: a.weight is missing"),
+    ],
+)
+def test_bad_indices(tmp_path, place, message):
+    save(tmp_path, good())
+    folder = save_shards(
+        tmp_path / "model", {"one.safetensors": good(), "two.safetensors": {"b": randn(1)}}, FP8_BLOCKS
+    )
+    index = {"weight_map": {"a.weight": place.format(outside=tmp_path)}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(gb.CheckpointError, match=message):
+        read(folder)
+
+
+def test_configs_with_a_bom_or_beyond_the_limit(tmp_path):
+    config = save(tmp_path, good(), FP8_BLOCKS) / "config.json"
+    config.write_bytes(b"\xef\xbb\xbf" + config.read_bytes().replace(b", ", b",\r\n"))
+    assert read(tmp_path)["a.weight"].block == (128, 128)
+    with config.open("ab") as file:
+        file.truncate(10**8 + 1)
+    with pytest.raises(gb.CheckpointError, match=r"config\.json has 100000001 bytes"):
+        read(tmp_path)
+
+
+def test_what_is_no_checkpoint(tmp_path):
+    with pytest.raises(gb.CheckpointError, match="does not exist"):
+        read(tmp_path / "none")
+    with pytest.raises(gb.CheckpointError, match="has no safetensors file"):
+        read(tmp_path)
+    (save(tmp_path, good()) / "model.safetensors").rename(tmp_path / "model-00001-of-00002.safetensors")
+    with pytest.raises(gb.CheckpointError, match=r"but no model\.safetensors\.index\.json"):
+        read(tmp_path)
+
+
+def test_a_hub_name_and_its_cache_of_links(tmp_path, monkeypatch):
+    blobs, snapshot = save_shards(tmp_path / "blobs", {"one.safetensors": good()}, FP8_BLOCKS), tmp_path / "snapshot"
+    snapshot.mkdir()
+    for file in blobs.iterdir():
+        (snapshot / file.name).symlink_to(file)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: {"owner/model": snapshot}[name])
+    assert list(read("owner/model")) == ["a.weight"]
+    with pytest.raises(gb.CheckpointError, match="cannot be downloaded"):
+        read("owner/other")
