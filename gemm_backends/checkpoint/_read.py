@@ -64,7 +64,7 @@ class Weight:
             raise CheckpointError(f"{self.scale_name} has dtype {dtype}; wanted a float type, or E8M0 as uint8")
         *leading, rows, columns = self.grid
         if self.scheme.swizzled:
-            fits = math.prod(shape) == math.prod(leading) * round_up(rows, 128) * round_up(columns, 4)
+            fits = math.prod(shape) == round_up(math.prod(leading) * rows, 128) * round_up(columns, 4)
         elif self.block == SCALINGS["tensorwise"]:
             fits = math.prod(shape) == 1 or shape in (self.grid, self.grid[:-1], self.grid[:-2])
         else:
@@ -83,9 +83,9 @@ class Weight:
         scale = stored_scale(self.scale_name, stored)
         if stored.dtype == torch.float64 and not torch.equal(scale.double().nan_to_num(), stored.nan_to_num()):
             raise CheckpointError(f"{self.scale_name} has float64 values that float32 would round")
-        if self.scheme.swizzled:
-            scale = unpad_scales(as_bits(scale).flatten().view(scale.dtype), self.grid, "tiled_128x4")
-        elif not (self.block == (WHOLE, WHOLE) and scale.numel() == 1):
+        if self.scheme.swizzled:  # a stack as one tall matrix, whatever the shape of its scales suggests
+            scale = unpad_scales(scale.flatten(), (math.prod(self.grid[:-1]), self.grid[-1]), "tiled_128x4")
+        if not (self.block == (WHOLE, WHOLE) and scale.numel() == 1):
             scale = as_bits(scale).reshape(self.grid).view(scale.dtype)
         return ScaledTensor(self.data.load(), scale, self.block)
 
