@@ -13,6 +13,7 @@ from support.operands import bits, randn, scaled
 from support.oracle import BLOCKS, E4M3_FNUZ, E5M2, E8M0, RECIPES, assert_same, decode, quantise, values
 
 import gemm_backends as gb
+from gemm_backends._cli.convert import convert
 from gemm_backends.checkpoint import _recode, _write, read
 
 BF16, SHAPE = torch.bfloat16, (300, 200)
@@ -89,6 +90,12 @@ def test_a_round_trip_keeps_every_value(tmp_path, command, settings, scaling, op
         assert all(torch.equal(found[key].flatten(), t.flatten()) for key, t in inputs.items() if step < 3)
     assert settings_of(tmp_path / "2")["quant_method"] == settings["quant_method"]
     assert settings_of(tmp_path / "3") is None and set(found) == set(weights)
+
+
+@pytest.mark.parametrize(("shape", "noted"), [((192, 128), True), ((256, 64), False)], ids=str)
+def test_short_blocks_that_transformers_would_misread_are_noted(tmp_path, capsys, shape, noted):
+    convert(str(save(tmp_path / "src", {"a.weight": randn(*shape)})), tmp_path / "dst", "blockwise")
+    assert ("short block" in capsys.readouterr().err) == noted
 
 
 def test_mixed_schemes_need_compressed_tensors(tmp_path, command):

@@ -85,6 +85,7 @@ def test_what_torchao_writes(tmp_path):
             for recipe in ("tensorwise", "rowwise", "blockwise", "mxfp8")
         ),
         "--recipe blockwise --format fp8",
+        "--recipe mxfp8 --format fp8",
     ],
 )
 def test_transformers_loads_what_we_write(tmp_path, command, options):

@@ -1,5 +1,6 @@
 """`gemm-backends convert`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -41,6 +42,9 @@ def convert(
         task = progress.add_task("Converting", total=size)
         write(conversion, dst, overwrite, lambda count: progress.advance(task, count))
 
+    if conversion.misleads_transformers:
+        advice = "transformers refuses or misreads those in fp8, and takes them with --format compressed-tensors"
+        print(f"note: some weights end in a short block; {advice}", file=sys.stderr)
     dialect = conversion.config["quantization_config"]["quant_method"] if conversion.kinds else format
     wide = conversion.left_wide if conversion.kinds else []
     if json:

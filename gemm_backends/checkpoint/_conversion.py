@@ -70,6 +70,16 @@ class Conversion:
         dropped = set(self.found.input_scales.values())
         self.steps = [self._step(key) for key in self.found if key not in dropped]
 
+    @property
+    def misleads_transformers(self) -> bool:
+        """Its reader of the fp8 dialect works the block size out from the shapes."""
+        return self.format == "fp8" and any(
+            extent % size and extent > size
+            for step in self.steps
+            if step.key in self.kinds
+            for extent, size in zip(step.specs[step.key].shape[-2:], self.kinds[step.key].form.block, strict=True)
+        )
+
     def _linear_layers(self, matrices: list[str]) -> list[str]:
         path, config = self.found.source.path, self.found.source.config.values
         if config.get("model_type") in _CONV1D_MODELS:
