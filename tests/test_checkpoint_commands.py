@@ -34,16 +34,23 @@ def contents(folder):
 def test_quantising_gives_the_quantisers_bytes_and_carries_the_rest(tmp_path, command, recipe):
     wide = {f"{name}.weight": randn(*SHAPE, dtype=BF16) for name in ("m.q_proj", "m.up_proj")}
     wide["m.q_proj.weight"][250, 3], wide["m.q_proj.weight"][7, 7] = 90, torch.inf
-    kept = {f"{name}.weight": randn(9, 8) for name in ("embed_tokens", "lm_head", "m.gate", "m.skipped")}
+    kept = {f"{name}.weight": randn(9, 8) for name in ("embed_tokens", "lm_head", "m.router.layer", "m.skipped")}
     kept |= {"m.flag": torch.tensor(True), "m.none": randn(0, 3), "m.experts": randn(2, 4, 4), "m.ids": torch.arange(3)}
     source = save(tmp_path / "src", wide | kept, metadata={"licence": "MIT"}, hidden_size=200)
-    (source / "extra").mkdir()
+    (tmp_path / "elsewhere").mkdir()
+    (source / "extra").symlink_to(tmp_path / "elsewhere")
+    (source / "loop").symlink_to(source)
     for name in ("tokenizer.json", "extra/notes.txt", "pytorch_model.bin"):
         (source / name).write_text(name)
     before = contents(source)
 
     status, text = command(f"convert src dst --recipe {recipe} --skip *.skip* --json")
-    assert status == 0 and set(json.loads(text)["left_wide"]) == {"embed_tokens", "lm_head", "m.gate", "m.skipped"}
+    assert status == 0 and set(json.loads(text)["left_wide"]) == {
+        "embed_tokens",
+        "lm_head",
+        "m.router.layer",
+        "m.skipped",
+    }
     found, folder, suffix = (
         stored(tmp_path / "dst"),
         tmp_path / "dst",
@@ -81,7 +88,7 @@ def test_a_round_trip_keeps_every_value(tmp_path, command, settings, scaling, op
     inputs = (
         {"a.input_scale": torch.tensor(0.3), "e.up_proj_input_scale": torch.rand(2)} if scaling == "tensorwise" else {}
     )
-    save(tmp_path / "0", tensors | inputs, settings)
+    save(tmp_path / "0", tensors | inputs, settings, dtype="bfloat16")
     for step, name in enumerate(("compressed-tensors", "fp8", "float32"), 1):
         assert command(f"convert {step - 1} {step} --format {name}")[0] == 0
         found = read(str(step))
@@ -89,7 +96,7 @@ def test_a_round_trip_keeps_every_value(tmp_path, command, settings, scaling, op
             assert_same(values(found[key]), values(weight).float().double() if step == 3 else values(weight))
         assert all(torch.equal(found[key].flatten(), t.flatten()) for key, t in inputs.items() if step < 3)
     assert settings_of(tmp_path / "2")["quant_method"] == settings["quant_method"]
-    assert settings_of(tmp_path / "3") is None and set(found) == set(weights)
+    assert json.loads((tmp_path / "3/config.json").read_text()) == {"dtype": "float32"} and set(found) == set(weights)
 
 
 @pytest.mark.parametrize(("shape", "noted"), [((192, 128), True), ((256, 64), False)], ids=str)
@@ -140,6 +147,8 @@ def test_rounding_again_needs_consent_and_is_reported(tmp_path, command, options
     [
         ("src old --recipe mxfp8", "old exists; wanted a new folder, or --overwrite"),
         ("src other --recipe mxfp8 --overwrite", "holds no checkpoint"),
+        ("src models --recipe mxfp8 --overwrite", "thesis.txt is no part of the new checkpoint"),
+        ("old/model-00001-of-00002.safetensors dst --recipe mxfp8", "one shard of several"),
         ("src src --recipe mxfp8 --overwrite", "one inside the other"),
         ("src src/new --recipe mxfp8", "one inside the other"),
         ("src/model.safetensors . --recipe mxfp8 --overwrite", "one inside the other"),
@@ -156,6 +165,9 @@ def test_rounding_again_needs_consent_and_is_reported(tmp_path, command, options
 def test_refusals_take_one_line_and_change_nothing(tmp_path, command, line, message):
     shutil.copytree(save(tmp_path / "src", {"a.weight": randn(8, 32)}), tmp_path / "old")
     (tmp_path / "other/photos").mkdir(parents=True)
+    shutil.copytree("src", "models")
+    (tmp_path / "models/thesis.txt").write_text("mine")
+    shutil.copy("src/model.safetensors", "old/model-00001-of-00002.safetensors")
     before, status = contents(tmp_path), command(f"convert {line}")[0]
     assert message in status and "\n" not in status and contents(tmp_path) == before
 

@@ -88,11 +88,13 @@ def test_what_does_not_fit_changes_nothing(tmp_path, modules, message):
     assert all(torch.equal(bits(tensor), bits(before[key])) for key, tensor in model.state_dict().items())
 
 
-def test_fnuz_without_a_twin_tied_tensors_that_differ_and_unused_ones(tmp_path):
+def test_values_that_cannot_be_taken_and_tensors_that_are_not_used(tmp_path):
     weight = gb.ScaledTensor(torch.full((8, 8), 240.0).to(E4M3_FNUZ), torch.ones(1, 1), "128x128")
     with pytest.raises(gb.CheckpointError, match=r"a\.weight cannot be loaded.*--allow-lossy"):
         load_into(nn.ModuleDict({"a": nn.Linear(8, 8, False)}), save(tmp_path, parts(weight), FP8_BLOCKS))
     with pytest.raises(gb.CheckpointError, match="differs from a tensor that the model ties it to"):
         load_into(tied(), save(tmp_path, {"a.weight": randn(8, 8), "b.weight": randn(8, 8)}))
+    with pytest.raises(gb.CheckpointError, match=r"b\.weight is torch\.int8; wanted floats"):
+        load_into(tied(), save(tmp_path, {"b.weight": torch.ones(8, 8).char()}))
     with pytest.warns(UserWarning, match="k_scale and 0 more have no place"):
         load_into(tied(), save(tmp_path, {"b.weight": randn(8, 8), "k_scale": randn(1)}))

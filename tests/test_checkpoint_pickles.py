@@ -173,5 +173,7 @@ def test_our_own_pickles_and_damaged_ones(saved):
     file.write_bytes(file.read_bytes()[:-30])
     with pytest.raises(gb.CheckpointError, match=r"model\.pt is truncated"):
         read(file)
+    with pytest.raises(gb.CheckpointError, match="a is a meta tensor"):
+        read(saved({"a": torch.empty(2, device="meta")}))
     with pytest.raises(gb.CheckpointError, match="holds a list"):
         read(saved([1]))

@@ -133,6 +133,7 @@ def good():
         ({"a.weight_scale": None}, FP8_BLOCKS, r"model.safetensors: a.weight is FP8 but has no scale"),
         ({"a.weight": None}, FP8_BLOCKS, r"model.safetensors: a.weight_scale is a scale without an FP8 weight"),
         ({"a.weight": randn(*SHAPE)}, FP8_BLOCKS, "a.weight is torch.float32"),
+        ({"e.weight": torch.ones(2, 2).char(), "e.scale": randn(2, 1)}, FP8_BLOCKS, "e.scale is a scale without"),
         ({"b.input_scale": randn(1)}, FP8_BLOCKS, "b.input_scale is a scale without"),
         ({"e.up_proj": randn(2, 2, 2), "e.up_proj_scale": randn(2)}, FP8_BLOCKS, "up_proj_scale is a scale without"),
         ({"a.weight_scale": randn(4)}, FP8_BLOCKS, r"a.weight_scale has shape \(4,\); wanted \(2, 2\)"),
@@ -215,6 +216,11 @@ def test_configs_with_a_bom_or_beyond_the_limit(tmp_path):
         file.truncate(10**8 + 1)
     with pytest.raises(gb.CheckpointError, match=r"config\.json has 100000001 bytes"):
         read(tmp_path)
+
+
+def test_fp4_experts_are_refused_where_deepseek_declares_them(tmp_path):
+    with pytest.raises(gb.CheckpointError, match="expert_dtype is 'fp4'"):
+        read(save(tmp_path, good(), FP8_BLOCKS, expert_dtype="fp4"))
 
 
 def test_what_is_no_checkpoint(tmp_path):

@@ -102,3 +102,15 @@ def test_transformers_loads_what_we_write(tmp_path, command, options):
     assert 0 < (loaded(tokens).logits - wanted).norm() < 0.1 * wanted.norm()
     for name, layer in layers_of(loaded).items():  # which it has dequantised by now, in bfloat16
         torch.testing.assert_close(layer.weight.double(), values(found[f"{name}.weight"]), rtol=2**-7, atol=0)
+
+
+def test_a_tied_head_of_another_name_is_not_taken_for_fp8(tmp_path, command):
+    from transformers import BertConfig, BertForMaskedLM
+
+    sizes = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    model, tokens = BertForMaskedLM(BertConfig(**sizes, num_hidden_layers=1)).eval(), torch.randint(64, (1, 12))
+    model.save_pretrained(tmp_path / "wide")
+    assert command(f"convert {tmp_path}/wide {tmp_path}/fp8 --recipe rowwise")[0] == 0
+    loaded, report = BertForMaskedLM.from_pretrained(tmp_path / "fp8", output_loading_info=True)
+    assert not any(report.values())
+    assert 0 < (loaded(tokens).logits - model(tokens).logits).norm() < 0.1 * model(tokens).logits.norm()

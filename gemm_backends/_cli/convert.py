@@ -43,8 +43,7 @@ def convert(
         write(conversion, dst, overwrite, lambda count: progress.advance(task, count))
 
     if conversion.misleads_transformers:
-        advice = "transformers refuses or misreads those in fp8, and takes them with --format compressed-tensors"
-        print(f"note: some weights end in a short block; {advice}", file=sys.stderr)
+        print("note: some weights end in a short block, which transformers refuses or misreads in fp8", file=sys.stderr)
     dialect = conversion.config["quantization_config"]["quant_method"] if conversion.kinds else format
     wide = conversion.left_wide if conversion.kinds else []
     if json:

@@ -4,32 +4,26 @@ import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gemm_backends._blocks import RECIPES, SCALINGS, WHOLE, default_scale_dtype, grid_shape
-from gemm_backends._encodings import E8M0, WIDE_DTYPES, as_bits
+from gemm_backends._encodings import E8M0, as_bits, dtype_name
 from gemm_backends._errors import CheckpointError
 from gemm_backends.checkpoint import _recode
 from gemm_backends.checkpoint._dialects import CONFIG_KEYS
 from gemm_backends.checkpoint._dialects.scheme import beside, is_layer, layer_of
+from gemm_backends.checkpoint._layers import linear_layers, unlisted_layers
 from gemm_backends.checkpoint._read import Checkpoint
 from gemm_backends.checkpoint._recode import E4M3, Form
 from gemm_backends.checkpoint._safetensors import Spec
+from gemm_backends.checkpoint._source import is_shard
 from gemm_backends.checkpoint._writers import WRITERS, Kind, Writer
 
 WIDE_FORMATS = {"bf16": torch.bfloat16, "float32": torch.float32}
 FORMATS = ("fp8", "mxfp8", "compressed-tensors", *WIDE_FORMATS)
-
-# A checkpoint does not say which matrices are linear layers'. These are tables, output layers and routers.
-_KEPT_WIDE = (
-    *("*embed*", "*emb", "wte", "wpe", "shared", "relative_attention_bias"),
-    *("lm_head", "head", "classifier", "score", "gate", "shared_expert_gate", "router"),
-)
-_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt")  # whose layers are no `Linear`, and hold [K, N]
 
 
 class Step(NamedTuple):
@@ -47,6 +41,8 @@ class Conversion:
     skip: Sequence[str]
 
     def __post_init__(self) -> None:
+        if is_shard(self.found.source.path):
+            raise ValueError(f"{self.found.source.path} is one shard of several; wanted the model's folder")
         if self.format == "mxfp8":
             if self.recipe not in (None, "mxfp8"):
                 raise ValueError(f"--format is mxfp8 but --recipe is {self.recipe}; wanted --format fp8")
@@ -63,7 +59,7 @@ class Conversion:
         self.errors: dict[str, float] = {}  # of the weights that were rounded again, once their steps have run
 
         matrices = [key for key, entry in self.found.plain.items() if is_layer(key) and len(entry.spec.shape) == 2]
-        keys = list(self.found.weights) or self._linear_layers(matrices)
+        keys = list(self.found.weights) or linear_layers(self.found, matrices, self.skip)
         self.kinds = {} if self.format in WIDE_FORMATS else {key: self._kind(key) for key in keys}
         self.left_wide = [layer_of(key) for key in matrices if key not in self.kinds]
         self.config = self._config()
@@ -79,27 +75,6 @@ class Conversion:
             if step.key in self.kinds
             for extent, size in zip(step.specs[step.key].shape[-2:], self.kinds[step.key].form.block, strict=True)
         )
-
-    def _linear_layers(self, matrices: list[str]) -> list[str]:
-        path, config = self.found.source.path, self.found.source.config.values
-        if config.get("model_type") in _CONV1D_MODELS:
-            raise ValueError(f"{path} is a {config['model_type']}, whose layers are not torch.nn.Linear")
-        for pattern in self.skip:
-            if not any(fnmatchcase(layer_of(key), pattern) for key in matrices):
-                raise ValueError(f"--skip is {pattern!r}, which matches no layer; wanted a pattern such as '*.mlp.*'")
-
-        def is_linear(key: str) -> bool:
-            layer, (dtype, shape) = layer_of(key), self.found.plain[key].spec
-            return (
-                dtype in WIDE_DTYPES
-                and shape[0] != config.get("vocab_size")
-                and not any(fnmatchcase(layer.rstrip(".0123456789").rpartition(".")[2], name) for name in _KEPT_WIDE)
-                and not any(fnmatchcase(layer, pattern) for pattern in self.skip)
-            )
-
-        if not (keys := list(filter(is_linear, matrices))):
-            raise ValueError(f"{path} has no linear layer to quantise")
-        return keys
 
     def _kind(self, key: str) -> Kind:
         weight = self.found.weights.get(key)
@@ -126,10 +101,14 @@ class Conversion:
             for key in CONFIG_KEYS:
                 old = part.pop(key, None) or old
         if self.kinds:
-            tied_head = ["lm_head"] * ("lm_head.weight" not in self.found)
-            config[CONFIG_KEYS[0]] = WRITERS[str(self.format)].settings(self.kinds, self.left_wide + tied_head)
+            unlisted = unlisted_layers(self.left_wide, list(map(layer_of, self.kinds)))
+            config[CONFIG_KEYS[0]] = WRITERS[str(self.format)].settings(self.kinds, self.left_wide + unlisted)
             if self.format == self.found.dialect.name == "compressed-tensors":
                 config[CONFIG_KEYS[0]]["kv_cache_scheme"] = old.get("kv_cache_scheme")
+        else:  # or a loader would round the weights to the old type
+            config |= dict.fromkeys(
+                config.keys() & {"dtype", "torch_dtype"}, dtype_name(WIDE_FORMATS[str(self.format)])
+            )
         return config
 
     def _step(self, key: str) -> Step:

@@ -70,7 +70,7 @@ def _layers(model: Module, found: Checkpoint) -> dict[str, Any]:
         if not isinstance(layer, (torch.nn.Linear, QuantizedLinear)):
             reason = "the model has no linear layer there" + f", but a {type(layer).__name__}" * (layer is not None)
         elif not isinstance(layer, QuantizedLinear) and layer in reasons:
-            reason = reasons[layer]
+            reason = f"{reasons[layer]} (`gemm-backends convert --skip` leaves a layer wide)"
         elif weight.data.spec.shape != tuple(round_up(size, weight.scheme.padded_to) for size in layer.weight.shape):
             reason = f"its shape is {weight.data.spec.shape}, and the layer's {tuple(layer.weight.shape)}"
         if reason:
@@ -90,6 +90,14 @@ def _targets(model: Module, found: Checkpoint, layers: dict[str, Any]) -> tuple[
         if found.plain[key].spec.shape != target.shape:
             shapes = f"{found.plain[key].spec.shape}; wanted the model's {tuple(target.shape)}"
             raise CheckpointError(f"{found.where(key)} has shape {shapes}")
+        if (
+            target.is_floating_point()
+            and isinstance(target, Parameter)
+            and not found.plain[key].spec.dtype.is_floating_point
+        ):
+            raise CheckpointError(
+                f"{found.where(key)} is {found.plain[key].spec.dtype}; wanted floats, as the model has"
+            )
 
     covered, unsaved = {*targets.values(), *(layer.weight for layer in layers.values())}, []
     for key, tensor in own.items():

@@ -90,6 +90,8 @@ def tensors(file: Path) -> Iterator[tuple[str, Tensor | ScaledTensor]]:
                 yield str(key), _rebuilt(*value.arguments)
             except (AttributeError, TypeError, ValueError) as error:
                 raise CheckpointError(f"{file}: {key} cannot be read: {error}. {_WAY_ROUND}") from error
+        elif isinstance(value, (Tensor, ScaledTensor)) and value.device.type == "meta":
+            raise CheckpointError(f"{file}: {key} is a meta tensor, which has no values")
         elif isinstance(value, ScaledTensor) or (isinstance(value, Tensor) and value.layout == torch.strided):
             yield str(key), value
         elif value is not None:

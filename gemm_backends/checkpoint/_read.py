@@ -171,7 +171,8 @@ class Checkpoint(Mapping[str, Tensor | ScaledTensor]):
             return None
         owner = key.removesuffix("_inv").removesuffix("_scale")
         stacked = owner != key and owner in self.plain and len(self.plain[owner].spec.shape) > 2
-        if not (stacked or leaf in _INPUT_SCALES or leaf.endswith((*_SCALES, "_proj_scale", "_scale_inv"))):
+        on_grid = leaf == "scale" and weight in self.plain and len(self.plain[key].spec.shape) > 1  # unlike a norm's
+        if not (stacked or on_grid or leaf in _INPUT_SCALES or leaf.endswith((*_SCALES, "_proj_scale", "_scale_inv"))):
             return None
         found = f": {weight} is {self.plain[weight].spec.dtype}" if weight in self.plain else ""
         return f"{self.where(key)} is a scale without an FP8 weight{found}"

@@ -69,6 +69,8 @@ def read_header(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
     for key in sorted(places, key=places.__getitem__):
         fields = header.part(key)
         spec = Spec(_DTYPES[fields.choice("dtype", tuple(_DTYPES))], fields.sizes("shape", least=0))
+        if math.prod(filter(None, spec.shape)) >= 2**60:
+            raise fields.wrong("shape", "one that a tensor can have")
         if places[key] != (end, end + spec.bytes):
             raise fields.wrong("data_offsets", f"{[end, end + spec.bytes]}, by its shape and the tensors before it")
         entries[key] = Entry(path, spec, functools.partial(_load, path, key, spec, start + end, _identity(status)))

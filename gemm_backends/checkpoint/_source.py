@@ -77,11 +77,16 @@ def _located(name: str | os.PathLike[str]) -> Path:
         raise CheckpointError(f"{name} does not exist here, and cannot be downloaded: {reason}") from error
 
 
+def is_shard(path: Path) -> bool:
+    """Whether its name says that it is one of several."""
+    return bool(re.search(r"-\d+-of-0*(?!1\.)[1-9]\d*\.safetensors$", path.name))
+
+
 def _main_file(folder: Path) -> Path:
     for pattern in ("model.safetensors", INDEX, "*.safetensors.index.json", "*.safetensors"):
         found = sorted(folder.glob(pattern))
-        if len(found) > 1 or (found and re.search(r"-\d+-of-0*(?!1\.)[1-9]\d*\.safetensors$", found[0].name)):
-            raise CheckpointError(f"{folder} has {found[0].name} but no {INDEX}; name the one file to read")
+        if len(found) > 1 or any(map(is_shard, found)):
+            raise CheckpointError(f"{folder} has {found[0].name} but no {INDEX}; wanted that, or a single file")
         if found:
             return found[0]
     raise CheckpointError(f"{folder} has no safetensors file; to read a pickle, name that file")

@@ -16,13 +16,15 @@ from gemm_backends.checkpoint._conversion import Conversion, Step
 from gemm_backends.checkpoint._source import CONFIG, INDEX, MODELOPT_CONFIG, OTHER_FORMATS, Source
 
 SHARD_BYTES = 5_000_000_000
-_NOT_CARRIED = (CONFIG, MODELOPT_CONFIG, INDEX, "model.safetensors", "model-*-of-*.safetensors", *OTHER_FORMATS)
+_WRITTEN = (CONFIG, INDEX, "model.safetensors", "model-*-of-*.safetensors")
+_NOT_CARRIED = (*_WRITTEN, MODELOPT_CONFIG, *OTHER_FORMATS, "consolidated*", "original/consolidated*")
 
 
 def write(conversion: Conversion, folder: Path, overwrite: bool, done: Callable[[int], object]) -> None:
     """`done` is told the bytes of each step that has been written."""
     source, folder = conversion.found.source, folder.resolve()
-    _check_destination(source, folder, overwrite)
+    carried = list(_carried(source))
+    _check_destination(source, folder, overwrite, carried)
     shards = _shards(conversion.steps)
     names = [f"model-{index + 1:05}-of-{len(shards):05}.safetensors" for index in range(len(shards))]
     metadata = {key: text for key, text in source.metadata.items() if key not in conversion.found.dialect.metadata}
@@ -36,8 +38,9 @@ def write(conversion: Conversion, folder: Path, overwrite: bool, done: Callable[
         for name, steps in zip(names, shards, strict=True):
             specs = {key: spec for step in steps for key, spec in step.specs.items()}
             _safetensors.write(draft / f"{name}.part", specs, metadata | {"format": "pt"}, tensors(steps))
-        if source.path.is_dir():
-            _carry_files(source, draft)
+        for relative in carried:
+            (draft / relative).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source.folder / relative, draft / relative)
         places = {key: name for name, steps in zip(names, shards, strict=True) for step in steps for key in step.specs}
         index = {"metadata": {"total_size": size_of(conversion.steps)}, "weight_map": places}
         # Until these last lines, no loader would take the draft for a model.
@@ -51,7 +54,7 @@ def size_of(steps: Iterable[Step]) -> int:
     return sum(spec.bytes for step in steps for spec in step.specs.values())
 
 
-def _check_destination(source: Source, folder: Path, overwrite: bool) -> None:
+def _check_destination(source: Source, folder: Path, overwrite: bool, carried: list[Path]) -> None:
     inputs = [source.path.resolve(), *(file.resolve() for file in source.files)]
     if folder.is_relative_to(inputs[0]) or any(path.is_relative_to(folder) for path in inputs):
         raise ValueError(f"{folder} and the source lie one inside the other; wanted a separate folder")
@@ -61,6 +64,15 @@ def _check_destination(source: Source, folder: Path, overwrite: bool) -> None:
         raise ValueError(f"{folder} exists; wanted a new folder, or --overwrite")
     if not (folder.is_dir() and any(folder.glob("*.safetensors"))):
         raise ValueError(f"{folder} holds no checkpoint, so --overwrite does not replace it")
+    kept = set(carried)
+    for path in folder.rglob("*"):
+        relative = path.relative_to(folder)
+        if not (relative in kept or _matches(relative, _WRITTEN) or (path.is_dir() and not path.is_symlink())):
+            raise ValueError(f"{path} is no part of the new checkpoint, and --overwrite would delete it")
+
+
+def _matches(path: Path, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(str(path), pattern) for pattern in patterns)
 
 
 def _shards(steps: list[Step]) -> list[list[Step]]:
@@ -79,14 +91,15 @@ def _shards(steps: list[Step]) -> list[list[Step]]:
     return shards
 
 
-def _carry_files(source: Source, draft: Path) -> None:
-    for parent, folders, files in os.walk(source.folder):
-        folders[:] = [name for name in folders if not name.startswith(".")]
+def _carried(source: Source) -> Iterator[Path]:
+    """A source folder's other files, relative to it."""
+    seen = set()
+    for parent, folders, files in os.walk(source.folder, followlinks=True) if source.path.is_dir() else ():
+        seen.add(Path(parent).resolve())
+        folders[:] = [name for name in folders if name[0] != "." and Path(parent, name).resolve() not in seen]
         for file in (Path(parent, name) for name in files):
-            relative = file.relative_to(source.folder)
-            if not (file in source.files or any(fnmatchcase(str(relative), name) for name in _NOT_CARRIED)):
-                (draft / relative).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(file, draft / relative)
+            if not (file in source.files or _matches(file.relative_to(source.folder), _NOT_CARRIED)):
+                yield file.relative_to(source.folder)
 
 
 @contextlib.contextmanager

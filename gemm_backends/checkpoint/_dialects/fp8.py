@@ -8,7 +8,8 @@ from gemm_backends.checkpoint._source import Source
 
 def read(settings: Fields, source: Source) -> Dialect:
     name = settings.get("quant_method", str)
-    settings.choice("expert_dtype", ("fp8",), "fp8")
+    for fields in (settings, source.config):
+        fields.choice("expert_dtype", ("fp8",), "fp8")
     block = SCALINGS["mxfp8" if name == "mxfp8" else "tensorwise"]
     if settings.values.get("weight_block_size") is not None:
         rows, columns = settings.sizes("weight_block_size", 2)
