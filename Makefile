@@ -61,6 +61,7 @@ benchmarks: $(READY)
 	$(RUN) -m gemm_backends bench --backend triton --suite prefill
 	$(RUN) benchmarks/decode.py
 	$(RUN) benchmarks/prefill.py --model $(MODEL)
+	$(RUN) benchmarks/grouped.py
 	$(RUN) benchmarks/guard.py $(MODEL)
 	$(RUN) benchmarks/other_shapes.py
 	$(RUN) benchmarks/training.py

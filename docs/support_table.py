@@ -48,6 +48,10 @@ def routes(limits: Limits) -> Iterator[Sequence[str]]:
             ran = limits.sources[facts.source].measured and not plan.route.untried
             step = " + scaling" * (plan.route.name == "rescaled")
             cells.append(f"`{plan.backend}`{step}, {'**hardware**' if ran else 'contract'}")
+        plans = (gb.explain(4096, 4096, 4096, recipe, device=name, groups=8, prepared=True) for recipe in RECIPES)
+        grouped = " or ".join(dict.fromkeys(f"`{plan.backend}`" for plan in plans))
+        grouped += " (`hopper` if named)" * (facts.hopper_kernels and not facts.grouped_tested)
+        cells.append(f"{grouped}, {'**hardware**' if facts.grouped_tested else 'contract'}")
         yield name, facts.title, facts.encodings.upper(), *cells
 
 
@@ -73,7 +77,9 @@ def products(limits: Limits) -> Iterator[Sequence[str]]:
 def page() -> str:
     limits = current_limits()
     return TEXT.format(
-        routes=table(("Architecture", "Cards", "Encoding", *RECIPES), routes(limits)),
+        routes=table(
+            ("Architecture", "Cards", "Encoding", *RECIPES, "[grouped](grouped.md), any recipe"), routes(limits)
+        ),
         products=table(("From", "On", "Product", "M, N, K multiples", "Scale layout", "Source"), products(limits)),
     )
 

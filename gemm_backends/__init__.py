@@ -7,9 +7,10 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from gemm_backends import checkpoint, nn
 from gemm_backends._bench.tune import tune
-from gemm_backends._cat import cat
+from gemm_backends._cat import cat, stack
 from gemm_backends._errors import CheckpointError, LimitsError, UnsupportedError
-from gemm_backends._ops.explain import explain, explain_linear, explain_matmul
+from gemm_backends._ops.explain import explain, explain_grouped_matmul, explain_linear, explain_matmul
+from gemm_backends._ops.grouped import grouped_matmul
 from gemm_backends._ops.linear import linear
 from gemm_backends._ops.matmul import matmul
 from gemm_backends._ops.prepare import prepare
@@ -31,8 +32,10 @@ __all__ = [
     "cat",
     "checkpoint",
     "explain",
+    "explain_grouped_matmul",
     "explain_linear",
     "explain_matmul",
+    "grouped_matmul",
     "linear",
     "matmul",
     "nn",
@@ -41,6 +44,7 @@ __all__ = [
     "quantize",
     "register_backend",
     "scaled_mm",
+    "stack",
     "tune",
     "unpad_scales",
     "warmup",

@@ -28,6 +28,15 @@ def cat(tensors: Sequence[ScaledTensor], dim: int = 0) -> ScaledTensor:
     return ScaledTensor(_join([part.data for part in parts], axis), _join(scales, axis), block)
 
 
+def stack(tensors: Sequence[ScaledTensor]) -> ScaledTensor:
+    """Joins `tensors` of one shape along a new first axis, without changing any value: experts' weights, say."""
+    _check_list(tensors)
+    for place, tensor in enumerate(tensors):
+        if tensor.shape != tensors[0].shape:
+            raise ValueError(f"tensors[{place}] has shape {tuple(tensor.shape)}; wanted {tuple(tensors[0].shape)}")
+    return cat([ScaledTensor(tensor.data[None], tensor.scale[None], tensor.block) for tensor in tensors])
+
+
 def _join(tensors: list[Tensor], axis: int) -> Tensor:
     return torch.cat([as_bits(tensor) for tensor in tensors], axis).view(tensors[0].dtype)
 
@@ -50,14 +59,18 @@ def _joined_size(parts: list[ScaledTensor], side: int) -> int:
     return common_size(*spacings)
 
 
-def _check(tensors: Sequence[ScaledTensor], dim: int) -> int:
-    """Returns `dim` counted from the end."""
+def _check_list(tensors: Sequence[ScaledTensor]) -> None:
     if not isinstance(tensors, (list, tuple)):
         raise TypeError(f"tensors has type {type(tensors).__name__}; wanted a list or tuple of ScaledTensor")
     if not tensors:
         raise ValueError("tensors is empty; wanted at least one ScaledTensor")
     for place, tensor in enumerate(tensors):
         check_scaled(f"tensors[{place}]", tensor)
+
+
+def _check(tensors: Sequence[ScaledTensor], dim: int) -> int:
+    """Returns `dim` counted from the end."""
+    _check_list(tensors)
     first = tensors[0]
     rank = len(first.shape)
     if not isinstance(dim, int) or not -rank <= dim < rank:

@@ -24,7 +24,7 @@ def bind(plan: Plan, backend: Backend, description: Device, device: torch.device
     `out` has the padded rows if the plan asks for `taller_out`.
     """
     if plan.route is EMPTY:
-        return functools.partial(_write_empty_sum, plan.problem.accumulate)
+        return functools.partial(_write_empty_sum, plan.problem)
     kernel = backend.bind(plan.route, plan.adapted, description, device)
     if runs_by_address(plan):
         return kernel
@@ -33,11 +33,12 @@ def bind(plan: Plan, backend: Backend, description: Device, device: torch.device
     adapt_a = functools.partial(_adapt_operand, steps.a, adapted.a, description)
     adapt_b = functools.partial(_adapt_operand, steps.b, adapted.b, description)
     redo_if = _redoing(problem, description)
+    is_bias_late = problem.bias is not None and adapted.bias is None
 
     def run(
         a: Tensor, a_scale: Tensor | None, b: Tensor, b_scale: Tensor | None, bias: Tensor | None, out: Tensor
     ) -> None:
-        fused_bias, late_bias = (bias, None) if adapted.bias else (None, bias)
+        fused_bias, late_bias = (None, bias) if is_bias_late else (bias, None)
         if fused_bias is not None and steps.copy_bias:
             fused_bias = fused_bias.clone(memory_format=torch.contiguous_format)
         target = adapted.out.allocate(device) if steps.scratch else out
@@ -67,12 +68,15 @@ def _adapt_operand(
     if steps.scale_repeats is None:
         return data, scale if wanted.scale.tiling else _corner(scale, wanted.scale.shape)
     laid_out = wanted.scale.allocate(data.device)
-    return data, relay.lay_out_scales(scale, steps.scale_grid, laid_out, steps.scale_repeats, description)
+    # A stack comes here only when padding K adds a block, which takes blocks that are no multiple of 16 long.
+    for source, target in zip(scale, laid_out, strict=True) if wanted.scale.stack else ((scale, laid_out),):
+        relay.lay_out_scales(source, steps.scale_grid, target, steps.scale_repeats, description)
+    return data, laid_out
 
 
 def _corner(matrix: Tensor, shape: tuple[int, int]) -> Tensor:
-    rows, columns = matrix.shape
-    return matrix if rows <= shape[0] and columns <= shape[1] else matrix[: shape[0], : shape[1]]
+    rows, columns = matrix.shape[-2:]
+    return matrix if rows <= shape[0] and columns <= shape[1] else matrix[..., : shape[0], : shape[1]]
 
 
 def _redoing(problem: Problem, description: Device) -> Callable[[Tensor, _Operands, Tensor | None, Tensor], None]:
@@ -107,7 +111,7 @@ def _finish(sums: Tensor, bias: Tensor | None, accumulate: bool, out: Tensor) ->
 
 
 def _write_empty_sum(
-    accumulate: bool,
+    problem: Problem,
     a: Tensor,
     a_scale: Tensor | None,
     b: Tensor,
@@ -115,4 +119,4 @@ def _write_empty_sum(
     bias: Tensor | None,
     out: Tensor,
 ) -> None:
-    _finish(out.new_zeros(out.shape, dtype=torch.float32), bias, accumulate, out)
+    _finish(out.new_zeros(out.shape, dtype=torch.float32), bias if problem.bias else None, problem.accumulate, out)

@@ -82,7 +82,7 @@ class Plan:
     def __str__(self) -> str:
         problem = self.problem
         lines = [
-            f"M x N x K = {_shape((problem.m, problem.n, problem.k))} on {self.device_name}",
+            f"{problem.size} on {self.device_name}",
             f"  a        {_operand(problem.a)}",
             f"  b        {_operand(problem.b)}",
             f"  out      {dtype_name(problem.out.dtype)}, precision {problem.precision}",

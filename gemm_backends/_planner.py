@@ -44,7 +44,7 @@ def make_plan(
             rejected[name] = routes
             continue
         for route in routes:
-            if not pinned and (reason := failure(name, route)):
+            if not pinned and (reason := route.withheld or failure(name, route)):
                 failed.setdefault(name, reason)
                 continue
             try:
@@ -63,7 +63,7 @@ def make_plan(
         best.clear()
     rejected |= failed
     if not best:
-        shape = f"M x N x K = {problem.m} x {problem.n} x {problem.k} on {device.name}"
+        shape = f"{problem.size} on {device.name}"
         if pinned:
             raise UnsupportedError(f"backend {pinned!r} cannot run {shape}: {rejected[pinned]}")
         raise UnsupportedError(f"no backend can run {shape}: {rejected}")
@@ -105,9 +105,12 @@ def _routes(backend: Backend, problem: Problem, device: Device) -> list[Route] |
     reason = backend.unavailable(device)
     if reason is not None:
         return reason
-    if 0 in (problem.m, problem.n, problem.k):
+    offer = backend.routes if problem.groups is None else getattr(backend, "grouped_routes", None)
+    if offer is None:
+        return "it has no grouped product"
+    if 0 in (problem.m, problem.n, problem.k, problem.groups):
         return [EMPTY]
-    routes = backend.routes(problem, device)
+    routes = offer(problem, device)
     return routes if isinstance(routes, str) else list(routes) or "it offers no route for this problem"
 
 

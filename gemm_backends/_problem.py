@@ -1,6 +1,7 @@
 """The plain data that planning works on: a problem, and a backend's route for it."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import torch
@@ -8,9 +9,17 @@ import torch
 from gemm_backends._blocks import SCALINGS, Block, Shape, default_scale_dtype, grid_shape, refines, round_up
 from gemm_backends._encodings import E8M0, WIDE_DTYPES, Family
 from gemm_backends._layouts import ScaleLayout, Tiling
+from gemm_backends._routing import Routing
 from gemm_backends._stored import MAX_ALIGNMENT_BYTES
 
 Precision = Literal["exact", "high", "fast"]
+
+
+class Stack(NamedTuple):
+    """The leading axis of a grouped product's weights, or of their scales."""
+
+    length: int
+    stride: int
 
 
 @dataclass(frozen=True)
@@ -22,6 +31,7 @@ class Matrix:
     strides: Shape
     alignment: int = MAX_ALIGNMENT_BYTES
     tiling: Tiling | None = None  # of scales in a tiled layout, whose tensor has six axes; `strides` is then unused
+    stack: Stack | None = None  # of several such matrices; `alignment` then holds for each
 
     @staticmethod
     def of(tensor: torch.Tensor) -> "Matrix":
@@ -29,23 +39,49 @@ class Matrix:
         if tensor.dim() > 2:
             tiling = Tiling.of(tensor)
             return Matrix(tensor.dtype, tiling.grid, (0, 0), address & -address, tiling)
-        rows, columns = tensor.shape
-        # Torch leaves the stride of a one-element axis arbitrary.
-        strides = (tensor.stride(0) if rows > 1 else columns, tensor.stride(1) if columns > 1 else 1)
-        return Matrix(tensor.dtype, (rows, columns), strides, address & -address)
+        return Matrix(tensor.dtype, *_last_axes(tensor), address & -address)
+
+    @staticmethod
+    def of_stack(tensor: torch.Tensor) -> "Matrix":
+        stack = Stack(len(tensor), tensor.stride(0) if len(tensor) > 1 else 0)
+        alignment = math.gcd(tensor.data_ptr(), stack.stride * tensor.itemsize, MAX_ALIGNMENT_BYTES)
+        return Matrix(tensor.dtype, *_last_axes(tensor), alignment, stack=stack)
 
     @staticmethod
     def dense(dtype: torch.dtype, shape: Shape, row_alignment: int | None = None) -> "Matrix":
         """A new row-major matrix whose rows start at multiples of `row_alignment` bytes."""
         return Matrix(dtype, shape, (round_up(shape[1], max(1, (row_alignment or 1) // dtype.itemsize)), 1))
 
+    def stacked(self, length: int | None) -> "Matrix":
+        """A new stack of such row-major matrices, one after another; this one alone for None."""
+        if length is None:
+            return self
+        stack = Stack(length, self.shape[0] * self.strides[0])
+        return replace(self, stack=stack, alignment=math.gcd(self.alignment, stack.stride * self.dtype.itemsize))
+
+    @property
+    def groups(self) -> int | None:
+        return self.stack.length if self.stack else None
+
+    @property
+    def group_stride(self) -> int:
+        return self.stack.stride if self.stack else 0
+
     @property
     def bytes(self) -> int:
-        return self.shape[0] * self.shape[1] * self.dtype.itemsize
+        return (self.groups or 1) * self.shape[0] * self.shape[1] * self.dtype.itemsize
 
     def allocate(self, device: torch.device) -> torch.Tensor:
         shape, strides = self.tiling or (self.shape, self.strides)
+        if self.stack:
+            shape, strides = (self.stack.length, *shape), (self.stack.stride, *strides)
         return torch.empty_strided(shape, strides, dtype=self.dtype, device=device)
+
+
+def _last_axes(tensor: torch.Tensor) -> tuple[Shape, Shape]:
+    """Their lengths and strides. Torch leaves the stride of a one-element axis arbitrary."""
+    rows, columns = tensor.shape[-2:]
+    return (rows, columns), (tensor.stride(-2) if rows > 1 else columns, tensor.stride(-1) if columns > 1 else 1)
 
 
 @dataclass(frozen=True)
@@ -70,10 +106,9 @@ class Operand:
         return self.scale is not None and self.scale.dtype == E8M0
 
     @staticmethod
-    def dense(shape: Shape, form: "Form") -> "Operand":
-        return Operand(
-            Matrix.dense(form.dtype, shape), Matrix.dense(form.scale_dtype, grid_shape(shape, form.block)), form.block
-        )
+    def dense(shape: Shape, form: "Form", groups: int | None = None) -> "Operand":
+        data, scale = Matrix.dense(form.dtype, shape), Matrix.dense(form.scale_dtype, grid_shape(shape, form.block))
+        return Operand(data.stacked(groups), scale.stacked(groups), form.block)
 
 
 class Form(NamedTuple):
@@ -90,7 +125,11 @@ class Form(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
-    """`out[m, n] = gain * a[m, k] @ b[n, k].T + bias[1, n]`, added to what `out` holds if `accumulate`."""
+    """`out[m, n] = gain * a[m, k] @ b[n, k].T + bias[1, n]`, added to what `out` holds if `accumulate`.
+
+    If `b` is a stack, the product is grouped: offsets on the device say which rows meet which matrix, and the other
+    rows are zeros. It has no bias, and does not accumulate.
+    """
 
     m: int
     n: int
@@ -103,11 +142,33 @@ class Problem:
     precision: Precision
     gain: float = 1.0  # other than 1 only for a route that names a `family`
 
+    @property
+    def groups(self) -> int | None:
+        return self.b.data.groups
+
+    @property
+    def routing(self) -> Routing:
+        return Routing(self.m, self.groups or 1)
+
+    def most_bands(self, height: int) -> int:
+        """That a launch must allow for. The rows past the last offset are one more group."""
+        return Routing(self.m, (self.groups or 0) + 1).most_bands(height)
+
+    @property
+    def operand_bytes(self) -> int:
+        """Of the data that the product is likely to read."""
+        return self.a.data.bytes + self.b.data.bytes // (self.groups or 1) * self.routing.busy
+
+    @property
+    def size(self) -> str:
+        groups = "" if self.groups is None else f", in {self.groups} group{'s' * (self.groups != 1)},"
+        return f"M x N x K = {self.m} x {self.n} x {self.k}{groups}"
+
     @staticmethod
-    def nominal(a: Form, b: Form) -> "Problem":
+    def nominal(a: Form, b: Form, *, groups: int | None = None) -> "Problem":
         """A large product that needs no padding."""
         size = 4096
-        operands = Operand.dense((size, size), a), Operand.dense((size, size), b)
+        operands = Operand.dense((size, size), a), Operand.dense((size, size), b, groups)
         return Problem(size, size, size, *operands, Matrix.dense(torch.bfloat16, (size, size)), None, False, "high")
 
 
@@ -146,6 +207,7 @@ class Route:
     seconds: float  # predicted, without those steps
     multiples: tuple[int, int, int] = (1, 1, 1)  # of m, n and k
     # When set: rows are contiguous, and addresses and the distance between rows are multiples of this many bytes.
+    # A stack's matrices are then rows of one tall matrix, of up to 2^30 rows with any gaps.
     operand_alignment: int | None = None
     out_alignment: int | None = None  # the same for the output and the bias
     max_stride_bytes: int | None = None
@@ -166,3 +228,4 @@ class Route:
     adapts: bool = False  # it is as quick on a weight that `prepare` laid out for another route
     rebases: bool = False  # `prepare` can do the weight's share of its work. See `_rebased`.
     quantises: bool = False  # in place of MXFP8 activations, the kernel also takes the wide ones that they come from
+    withheld: str | None = None  # why it runs only when its backend is named

@@ -61,8 +61,8 @@ def redo_seconds(problem: Problem, device: Device) -> float:
 
 def norms_at(data: torch.Tensor, scale: torch.Tensor, block: Block) -> int | None:
     """Where the norms begin, if these are a re-based weight's matrices."""
-    start, stop = scale_rows((data.shape[0], data.shape[1]))
-    return start if (block, scale.dtype, scale.shape) == (SCALINGS["rowwise"], E8M0, (stop, 1)) else None
+    start, stop = scale_rows((data.shape[-2], data.shape[-1]))
+    return start if (block, scale.dtype, scale.shape[-2:]) == (SCALINGS["rowwise"], E8M0, (stop, 1)) else None
 
 
 def codes_like(data: Matrix) -> Matrix:

@@ -14,6 +14,7 @@ from gemm_backends._problem import Matrix, Operand, Problem, Route, ScaleFormat
 from gemm_backends._rebased import norms_fit
 
 _COMPACT = ScaleLayout("row_major", (1, 1))
+_MAX_STACK_ROWS = 2**30
 
 
 def adapt(problem: Problem, route: Route, owns_out: bool) -> tuple[Problem, Steps]:
@@ -89,6 +90,8 @@ def _lies_well(matrix: Matrix, width: int, alignment: int | None, route: Route) 
         and matrix.strides[0] >= matrix.shape[1]
         and stride_bytes % alignment == 0
         and matrix.alignment >= alignment
+        and matrix.group_stride % matrix.strides[0] == 0
+        and matrix.group_stride // matrix.strides[0] * (matrix.groups or 0) <= _MAX_STACK_ROWS
     )
 
 
@@ -105,7 +108,7 @@ def operand_steps(
     as_it_is = dtype == data.dtype and _covers(data, padded) and _lies_well(data, padded[1], alignment, route)
     copy_data = always_copy or not as_it_is
     if copy_data:
-        data = Matrix.dense(dtype, padded, None if route.dense else alignment)
+        data = Matrix.dense(dtype, padded, None if route.dense else alignment).stacked(data.groups)
     else:
         data = dataclasses.replace(data, shape=padded)
     if scale is None:
@@ -114,7 +117,7 @@ def operand_steps(
     if wanted and not wanted.fits(operand, shape):
         raise UnsupportedError(f"its {route.name} route cannot hold {block_name(operand.block)} scales exactly")
     target = wanted or ScaleFormat(operand.block, scale.dtype, _COMPACT)
-    laid_out, given_block = target.matrix(padded), effective_block(operand.block, shape)
+    laid_out, given_block = target.matrix(padded).stacked(scale.groups), effective_block(operand.block, shape)
     usable = (
         _covers(scale, laid_out.shape)
         and scale.tiling == laid_out.tiling

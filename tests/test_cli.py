@@ -1,6 +1,7 @@
 """The command line and the example."""
 
 import json
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -50,6 +51,24 @@ def test_bench_fails_on_a_wrong_result(command, monkeypatch):
     assert status == 1 and "WRONG RESULT" in text
 
 
+def test_bench_and_explain_know_groups(command, monkeypatch):
+    line = "--groups 128 --device sm_90 --backend hopper --json"
+    report = json.loads(command(f"explain 256 1536 2048 blockwise {line}")[1])
+    assert (report["groups"], report["route"]) == (128, "decode")
+
+    line = "bench --shape 48x32x256 --groups 3 --recipe rowwise --device cpu"
+    status, text = command(f"{line} --json")
+    (row,) = json.loads(text)["results"]
+    assert (status, row["groups"], row["correct"]) == (0, 3, True)
+
+    def one_row_late(a, b, offsets, right=gb.grouped_matmul, **options):
+        return right(a, b, offsets - (offsets == 32).int(), **options)
+
+    monkeypatch.setattr(gb, "grouped_matmul", one_row_late)
+    status, text = command(line)
+    assert status == 1 and "48x32x256 in 3" in text and "WRONG RESULT" in text
+
+
 def test_the_benchmarks_error_measure():
     a, weight = torch.tensor([[3.0, 4.0]]).double(), torch.tensor([[4.0, -3.0]]).double()
     assert row_error(torch.tensor([[1.0]]), a, weight) == pytest.approx(1 / (12 * 2**0.5))
@@ -62,6 +81,9 @@ def test_the_benchmarks_error_measure():
         ("bench --shape 16x256", "--shape is '16x256'"),
         ("bench --shape 0x8x8", "three positive sizes"),
         ("bench --recipe fp4", "--recipe is 'fp4'"),
+        ("bench --groups 4", "no --shape is given"),
+        ("explain 8 8 8 rowwise --groups -1", "groups is -1"),
+        ("explain 8 8 8 rowwise --groups 2 --bias-dtype float32", "a grouped product has no bias"),
         ("bench --suite huge", "--suite is 'huge'"),
         ("bench --shape 1x8x16 --precision best", "precision is 'best'"),
         ("bench --plot speed.doc", "ends in .png"),
@@ -100,10 +122,17 @@ def test_the_example_on_a_local_model_folder(tmp_path, monkeypatch, capsys):
     assert all(0.01 < float(line[3]) < 0.08 and float(line[-1]) < 1e-3 for line in lines)
 
 
+def test_the_example_of_an_expert_layer(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["expert_layer.py", "--tokens", "9", "--width", "256", "--hidden", "144"])
+    runpy.run_path(str(Path(__file__).parents[1] / "examples" / "expert_layer.py"), run_name="__main__")
+    errors = re.findall(r"(\S+)% from BF16", capsys.readouterr().out)
+    assert len(errors) == 4 and all(1 < float(error) < 12 for error in errors)
+
+
 def test_selftest_on_the_cpu(command, tmp_path):
     status, text = command(f"selftest --device cpu --output {tmp_path / 'report.json'}")
     report = json.loads((tmp_path / "report.json").read_text())
-    assert (status, report["failed"], report["ok"], report["stopped_in"]) == (0, 0, 33, None)
+    assert (status, report["failed"], report["ok"], report["stopped_in"]) == (0, 0, 41, None)
     assert "says nothing of any GPU" in text and list(tmp_path.iterdir()) == [tmp_path / "report.json"]
 
 

@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+from gemm_backends._bench.grouped import spans
+from gemm_backends._tensor import ScaledTensor
+
 # What a row's error may be before the output is rounded. "fast" promises nothing, so it only has to be sane.
 ALLOWED_ERROR = {"exact": 1e-4, "high": 1e-3, "fast": 1e-1}
 _CHECKED_ROWS = 256
@@ -23,6 +26,20 @@ def row_error(result: Tensor, a: Tensor, weight: Tensor, bias: Tensor | None = N
     difference = (result.double() - wanted).norm(dim=-1)
     errors = torch.where(difference == 0, 0, difference / size)
     return float(errors.nan_to_num(nan=torch.inf, posinf=torch.inf).max())
+
+
+def product_error(result: Tensor, a: ScaledTensor, weight: ScaledTensor, offsets: Tensor | None = None) -> float:
+    """The same over the `checked_rows` of a product, or of each of its groups. Rows past those must be zeros."""
+    parts = [(weight, slice(0, len(result)))] if offsets is None else [(weight[g], own) for g, own in spans(offsets)]
+    if result[parts[-1][1].stop if parts else 0 :].any():
+        return torch.inf
+    errors = [0.0]
+    for matrix, own in parts:
+        rows = checked_rows(own.stop - own.start)
+        errors.append(
+            row_error(result[own][rows], a[own].dequantize(torch.float64)[rows], matrix.dequantize(torch.float64))
+        )
+    return max(errors)
 
 
 def is_accurate(error: float, precision: str, dtype: torch.dtype) -> bool:

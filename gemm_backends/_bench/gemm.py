@@ -1,18 +1,21 @@
-"""Times `matmul` beside PyTorch, after checking every result against float64."""
+"""Times `matmul` or `grouped_matmul` beside PyTorch, after checking every result against float64."""
 
 import functools
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 import gemm_backends as gb
-from gemm_backends._bench.accuracy import checked_rows, is_accurate, row_error
-from gemm_backends._bench.peers import torch_product
+from gemm_backends._bench.accuracy import is_accurate, product_error
+from gemm_backends._bench.grouped import Groups
+from gemm_backends._bench.peers import bf16_product, torch_product
 from gemm_backends._bench.timing import Calls, input_sets, time_candidates
 from gemm_backends._blocks import RECIPES
 from gemm_backends._device import describe
+from gemm_backends._routing import Routing
 
 Size = tuple[int, int, int]
 
@@ -45,6 +48,11 @@ class Row:
     over_bf16: float | None = None
     control: float | None = None  # BF16 timed a second time, over the first
     note: str = ""
+    groups: int | None = None
+
+    @property
+    def size(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}" + (f" in {self.groups}" if self.groups else "")
 
 
 @dataclass(frozen=True)
@@ -57,25 +65,27 @@ class Settings:
     sustained_seconds: float = 0
 
 
-def random_inputs(size: Size, device: torch.device) -> list[list[torch.Tensor]]:
+def random_inputs(size: Size, device: torch.device, groups: int | None = None) -> list[list[torch.Tensor]]:
     """Enough pairs of bf16 activations and weights to keep their FP8 forms out of the cache."""
     m, n, k = size
     generator = torch.Generator(device).manual_seed(0)
+    shapes = ((m, k), (groups, n, k) if groups else (n, k))
     return [
-        [torch.randn(rows, k, dtype=torch.bfloat16, device=device, generator=generator) for rows in (m, n)]
-        for _ in range(input_sets((m + n) * k, device))
+        [torch.randn(shape, dtype=torch.bfloat16, device=device, generator=generator) for shape in shapes]
+        for _ in range(input_sets((m + n * Routing(m, groups or 1).busy) * k, device))
     ]
 
 
-def measure(suite: str, size: Size, settings: Settings) -> list[Row]:
+def measure(suite: str, size: Size, settings: Settings, groups: Groups | None = None) -> list[Row]:
     m, n, k = size
     device = settings.device
-    inputs = random_inputs(size, device)
-    bf16: Calls = [functools.partial(torch.mm, x, weight.T) for x, weight in inputs]
+    count, offsets = (groups.number, groups.offsets(m, device)) if groups else (None, None)
+    inputs = random_inputs(size, device, count)
+    bf16: Calls = [bf16_product(x, weight, offsets) for x, weight in inputs]
     candidates = {"bf16": bf16, "control": bf16}
-    rows = [Row(suite, m, n, k, recipe) for recipe in settings.recipes]
+    rows = [Row(suite, m, n, k, recipe, groups=count) for recipe in settings.recipes]
     for row in rows:
-        candidates |= checked_candidates(row, inputs, settings)
+        candidates |= checked_candidates(row, inputs, settings, offsets)
 
     times = time_candidates(candidates, device, settings.sustained_seconds)
     description = describe(device)
@@ -90,23 +100,25 @@ def measure(suite: str, size: Size, settings: Settings) -> list[Row]:
     return rows
 
 
-def checked_candidates(row: Row, inputs: list[list[torch.Tensor]], settings: Settings) -> dict[str, Calls]:
+def checked_candidates(
+    row: Row, inputs: list[list[torch.Tensor]], settings: Settings, offsets: torch.Tensor | None = None
+) -> dict[str, Calls]:
     """Ours and torch's, each only if it runs and is right. Fills in the row's route, error and note."""
     a_scaling, weight_scaling = RECIPES[row.recipe]
     operands = [(gb.quantize(x, a_scaling), gb.quantize(weight, weight_scaling)) for x, weight in inputs]
-    a, weight = operands[0]
-    checked = checked_rows(row.m)
-    exact = (a.dequantize(torch.float64)[checked], weight.dequantize(torch.float64))
     found: dict[str, Calls] = {}
     notes = []
 
     ours = [(a, (gb.prepare(weight) if settings.prepared else weight).T) for a, weight in operands]
-    calls = [
-        functools.partial(gb.matmul, *pair, precision=settings.precision, backend=settings.backend) for pair in ours
-    ]
+    options: dict[str, Any] = {"precision": settings.precision, "backend": settings.backend}
+    multiply: Callable[..., Any] = gb.matmul
+    explain: Callable[..., gb.Plan] = gb.explain_matmul
+    if offsets is not None:
+        multiply, explain, options["offsets"] = gb.grouped_matmul, gb.explain_grouped_matmul, offsets
+    calls = [functools.partial(multiply, *pair, **options) for pair in ours]
     try:
-        row.error = row_error(calls[0]()[checked], *exact)
-        row.route = gb.explain_matmul(*ours[0], precision=settings.precision, backend=settings.backend).title
+        row.error = product_error(calls[0](), *operands[0], offsets)
+        row.route = explain(*ours[0], **options).title
         row.correct = is_accurate(row.error, settings.precision, torch.bfloat16)
         if row.correct:
             found[row.recipe] = calls
@@ -116,9 +128,10 @@ def checked_candidates(row: Row, inputs: list[list[torch.Tensor]], settings: Set
         notes.append(str(refusal))
 
     fast = settings.precision == "fast"
-    peers = [call for pair in operands if (call := torch_product(row.recipe, *pair, fast))]
+    peers = [call for pair in operands if (call := torch_product(row.recipe, *pair, fast, offsets))]
     try:
-        if peers and is_accurate(row_error(peers[0]()[checked], *exact), "fast" if fast else "high", torch.bfloat16):
+        error = product_error(peers[0](), *operands[0], offsets) if peers else torch.inf
+        if is_accurate(error, "fast" if fast else "high", torch.bfloat16):
             found[f"torch {row.recipe}"] = peers
         elif peers:
             notes.append("torch's result is wrong")

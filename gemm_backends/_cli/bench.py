@@ -1,6 +1,7 @@
 """`gemm-backends bench`."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +9,8 @@ from typing import Annotated
 import typer
 
 from gemm_backends import _vendor
-from gemm_backends._bench.gemm import SUITES, Row, Settings, measure, summarise
+from gemm_backends._bench import grouped
+from gemm_backends._bench.gemm import SUITES, Row, Settings, Size, measure, summarise
 from gemm_backends._blocks import RECIPES
 from gemm_backends._cli.info import environment, print_environment
 from gemm_backends._cli.options import check_names, fitting_in_memory, parse_size
@@ -28,9 +30,14 @@ from gemm_backends._device import resolve
 def bench(
     suite: Annotated[
         list[str] | None,
-        typer.Option(help="decode, prefill or small; may be repeated. Default: the first two, or small on the CPU."),
+        typer.Option(
+            help="decode, prefill, grouped or small; may be repeated. Default: the first two, or small on the CPU."
+        ),
     ] = None,
     shape: Annotated[list[str] | None, typer.Option(help="MxNxK, as in 16x4096x7168; may be repeated.")] = None,
+    groups: Annotated[
+        int | None, typer.Option(min=1, help="Time `grouped_matmul`, with each --shape's M in this many equal groups.")
+    ] = None,
     recipe: Annotated[list[str] | None, typer.Option(help="May be repeated. Default: all four.")] = None,
     backend: BackendOption = None,
     precision: PrecisionOption = "high",
@@ -40,17 +47,19 @@ def bench(
     plot: Annotated[Path | None, typer.Option(help="Draw the results to this image file.")] = None,
     json: JsonOption = False,
 ) -> None:
-    """Check `matmul` against float64 and time it beside PyTorch. The exit status is 1 if a result is wrong."""
+    """Check products against float64 and time them beside PyTorch. The exit status is 1 if a result is wrong."""
     real = resolve(device)
-    check_names("--suite", suite, SUITES)
+    check_names("--suite", suite, [*SUITES, "grouped"])
+    if groups and not shape:
+        raise ValueError(f"--groups is {groups} but no --shape is given; wanted one, or --suite grouped")
     check_names("--recipe", recipe, RECIPES)
     if plot:
         _check_plot(plot)
     by_default = not (suite or shape)
     if by_default:
         suite = ["decode", "prefill"] if real.type == "cuda" else ["small"]
-    cases = [(name, size) for name in dict.fromkeys(suite or ()) for size in SUITES[name]]
-    cases += [("given", parse_size(text)) for text in shape or ()]
+    cases = [(name, *case) for name in dict.fromkeys(suite or ()) for case in _cases(name)]
+    cases += [("given", parse_size(text), grouped.Groups(groups) if groups else None) for text in shape or ()]
     notice = None
     if real.type == "cpu":
         notice = "The CPU run checks results, and says nothing of GPU speed."
@@ -60,7 +69,8 @@ def bench(
 
     settings = Settings(real, list(dict.fromkeys(recipe or RECIPES)), backend, precision, prepared, sustained)
     with _vendor.selected(real), fitting_in_memory():
-        rows = [row for name, size in with_progress(cases, "Timing") for row in measure(name, size, settings)]
+        timed = (measure(name, size, settings, routed) for name, size, routed in with_progress(cases, "Timing"))
+        rows = [row for found in timed for row in found]
 
     report = environment(real)
     if json:
@@ -73,9 +83,13 @@ def bench(
     if plot:
         from gemm_backends._bench.plot import plot as draw
 
-        draw(rows, f"matmul on {report['device']}", plot)
+        draw(rows, f"Products on {report['device']}", plot)
     if any(row.correct is False for row in rows) or all(row.correct is None for row in rows):
         raise typer.Exit(1)
+
+
+def _cases(suite: str) -> Sequence[tuple[Size, grouped.Groups | None]]:
+    return grouped.SUITE if suite == "grouped" else [(size, None) for size in SUITES[suite]]
 
 
 def _check_plot(path: Path) -> None:
@@ -95,7 +109,7 @@ def _print_rows(rows: list[Row]) -> None:
         ("M x N x K", "recipe", "route", "error", "us", "TFLOPS", "of peak", "x torch", "x BF16", "note"),
         (
             (
-                *(f"{row.m}x{row.n}x{row.k}", row.recipe, row.route or "-", number(row.error, ".1e")),
+                *(row.size, row.recipe, row.route or "-", number(row.error, ".1e")),
                 *(number(row.us, ".1f"), number(row.tflops, ".4g"), number(row.share_of_peak, ".1%")),
                 *(number(row.over_torch, ".3f"), number(row.over_bf16, ".2f"), row.note),
             )

@@ -37,6 +37,9 @@ def explain(
     a_dtype: _EncodingOption = None,
     b_dtype: _EncodingOption = None,
     prepared: PreparedOption = False,
+    groups: Annotated[
+        int | None, typer.Option(help="Explain `grouped_matmul`, with M among this many weights.")
+    ] = None,
     json: JsonOption = False,
 ) -> None:
     """Show the route that a product would take, and why not the others."""
@@ -50,6 +53,7 @@ def explain(
         a_dtype=parse_dtype("--a-dtype", a_dtype, tuple(ENCODINGS)),
         b_dtype=parse_dtype("--b-dtype", b_dtype, tuple(ENCODINGS)),
         prepared=prepared,
+        groups=groups,
     )
     if not json:
         print(plan)
@@ -58,6 +62,7 @@ def explain(
         {
             "device": plan.device_name,
             "shape": [m, n, k],
+            "groups": groups,
             "backend": plan.backend,
             "route": plan.route.name,
             "padded_shape": list(plan.padded_shape),

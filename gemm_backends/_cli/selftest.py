@@ -14,7 +14,7 @@ from gemm_backends._cli.info import environment, print_environment
 from gemm_backends._cli.output import JsonOption, print_json, print_table, with_progress, write_json
 from gemm_backends._device import Device, describe, identify, resolve
 from gemm_backends._limits.schema import Version
-from gemm_backends._selftest import Check, operations, probes
+from gemm_backends._selftest import Check, grouped, operations, probes
 
 
 def selftest(
@@ -27,7 +27,8 @@ def selftest(
     # Describing the device makes hipBLASLt's first handle, which is where that library is known to end the process.
     write_json({"device": identify(real)[0], "torch": str(torch.__version__), "stopped_in": "loading"}, output)
     description = describe(real)
-    checks = [*_loading(description), *operations.checks(description, real), *probes.checks(description, real)]
+    parts = (operations, probes, grouped)
+    checks = [*_loading(description), *(check for part in parts for check in part.checks(description, real))]
     results: list[dict[str, str]] = []
     unavailable = {name: backend.unavailable(description) for name, backend in _registry.backends().items()}
     report = environment(real) | {"unavailable": {name: why for name, why in unavailable.items() if why}}

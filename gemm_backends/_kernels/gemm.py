@@ -11,11 +11,13 @@ from gemm_backends._device import Device
 from gemm_backends._encodings import as_bits
 from gemm_backends._kernels.codec import codec_of, decode, scale_value
 from gemm_backends._kernels.grid import block_of, offsets, span, tiles_along, within
+from gemm_backends._kernels.groups import find_group
 from gemm_backends._kernels.sums import outer, promoted, row_scales, scale_total, striped, write
-from gemm_backends._kernels.tiles import GemmTiles, scale_walk, summing
+from gemm_backends._kernels.tiles import GemmTiles, next_power_of_2, scale_walk, summing
 from gemm_backends._problem import Operand, Problem
 
 _FLAGS_PER_LOAD = tl.constexpr(8192)
+_MOST_OFFSETS_PER_LOAD = 256
 
 
 @triton.jit
@@ -56,11 +58,22 @@ def _folded_dot(
 
 
 @triton.jit
+def _of_group(
+    data: tl.tensor, scale: tl.tensor, group: tl.tensor, stride: tl.tensor, scale_stride: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    return data + group.to(tl.int64) * stride, scale + group.to(tl.int64) * scale_stride
+
+
+@triton.jit
 def gemm_kernel(
     out: tl.tensor,
     bias: tl.tensor,
     flags: tl.tensor,
     flag_count: tl.tensor,
+    ends: tl.tensor,
+    groups: tl.tensor,
+    group_stride: tl.tensor,
+    scale_group_stride: tl.tensor,
     k: tl.tensor,
     a: tl.tensor,
     a_scale: tl.tensor,
@@ -101,16 +114,33 @@ def gemm_kernel(
     GAIN: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     FLAGS_ROWS: tl.constexpr,
+    A_STACKED: tl.constexpr,
+    OFFSETS_PER_LOAD: tl.constexpr,
 ) -> None:
-    down, across = tiles_along(m, TILE_M), tiles_along(n, TILE_N)
+    """Given `ends`, the rows of one operand are in groups and the other is a stack. A program then has one tile."""
+    first_tile, first_row, first_column = tl.program_id(0), 0, 0
+    if ends is not None:
+        if A_STACKED:
+            group, first_column, n, first_tile = find_group(
+                ends, groups, n, tiles_along(m, TILE_M), TILE_N, OFFSETS_PER_LOAD
+            )
+            a, a_scale = _of_group(a, a_scale, tl.minimum(group, groups - 1), group_stride, scale_group_stride)
+        else:
+            group, first_row, m, first_tile = find_group(
+                ends, groups, m, tiles_along(n, TILE_N), TILE_M, OFFSETS_PER_LOAD
+            )
+            b, b_scale = _of_group(b, b_scale, tl.minimum(group, groups - 1), group_stride, scale_group_stride)
+    down, across = tiles_along(m - first_row, TILE_M), tiles_along(n - first_column, TILE_N)
     tile_count = down * across
     if flags is not None:
         tile_count = tl.where(_any_flag(flags, flag_count), tile_count, 0)
 
-    for tile in range(tl.program_id(0), tile_count, tl.num_programs(0)):
+    for tile in range(first_tile, tile_count, tl.num_programs(0)):
         i, j = striped(tile, down, across, 8)
-        rows, columns = span(i, TILE_M, 1), span(j, TILE_N, 1)
+        rows, columns = first_row + span(i, TILE_M, 1), first_column + span(j, TILE_N, 1)
         steps, written_rows = tiles_along(k, TILE_K), m
+        if ends is not None:
+            steps = tl.where(group < groups, steps, 0)
         if FLAGS_ROWS:
             flagged = tl.max(tl.load(flags + rows, rows < m, other=0)) != 0
             steps, written_rows = tl.where(flagged, steps, 0), tl.where(flagged, m, 0)
@@ -120,10 +150,10 @@ def gemm_kernel(
         b_pointers = b + offsets(along, b_k_stride, columns, b_row_stride)
         a_factor, b_factor = tl.full((), 1.0, tl.float32), tl.full((), 1.0, tl.float32)
         if a_scale is not None:
-            a_scales = row_scales(a_scale, i, m, a_block_rows, a_scale_row_stride, TILE_M, A_SHARED)
+            a_scales = row_scales(a_scale, i, m, a_block_rows, a_scale_row_stride, TILE_M, A_SHARED, first_row)
             a_factor = scale_value(tl.load(a_scales))
         if b_scale is not None:
-            b_scales = row_scales(b_scale, j, n, b_block_rows, b_scale_row_stride, TILE_N, B_SHARED)
+            b_scales = row_scales(b_scale, j, n, b_block_rows, b_scale_row_stride, TILE_N, B_SHARED, first_column)
             b_factor = scale_value(tl.load(b_scales))
 
         sums = tl.zeros((TILE_M, TILE_N), tl.float32)
@@ -168,6 +198,8 @@ def gemm_kernel(
                 a_factor if A_BLOCK_K < 0 else tl.full((), 1.0, tl.float32),
                 b_factor if B_BLOCK_K < 0 else tl.full((), 1.0, tl.float32),
             )
+        if ends is not None:  # the rows past the last offset may have any scales
+            sums = tl.where(group < groups, sums, 0.0)
         write(
             sums, rows, written_rows, columns, n, out, out_m_stride, out_n_stride, bias, bias_m_stride, bias_n_stride,
             GAIN, ACCUMULATE,
@@ -192,8 +224,10 @@ class Launch(Protocol):
 def bind(problem: Problem, tile: GemmTiles, device: Device, flags_rows: bool = False) -> Launch:
     """`flags_rows`: there is a flag for each row of `a`, and only the tiles with one are computed. Not with `swap`."""
     bias_stride = problem.bias.strides[1] if problem.bias else 0
-    a_numbers, a_constants = _describe(problem.a, tile.m, device)
+    groups, scales = problem.groups, problem.b.scale
+    a_numbers, a_constants = _describe(problem.a, tile.m, device, anywhere=groups is not None)
     b_numbers, b_constants = _describe(problem.b, tile.n, device)
+    stack = (groups, problem.b.data.group_stride, scales.group_stride) if groups and scales else (None,) * 3
     a_numbers += (problem.out.strides[0], None)
     b_numbers += (problem.out.strides[1], bias_stride)
 
@@ -206,8 +240,10 @@ def bind(problem: Problem, tile: GemmTiles, device: Device, flags_rows: bool = F
         problem.gain,
         problem.accumulate,
         flags_rows,
+        tile.swap,
+        min(next_power_of_2(groups or 1), _MOST_OFFSETS_PER_LOAD),
     )
-    tile_count = ceil_div(problem.m, tile.m) * ceil_div(problem.n, tile.n)
+    tile_count = problem.most_bands(tile.m) * ceil_div(problem.n, tile.n)
 
     def side(data: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
         return data if tile.dot == "float8" else as_bits(data), None if scale is None else as_bits(scale)
@@ -224,8 +260,9 @@ def bind(problem: Problem, tile: GemmTiles, device: Device, flags_rows: bool = F
     ) -> None:
         left, right = (*side(a, a_scale), *a_numbers), (*side(b, b_scale), *b_numbers)
         programs = tile_count if flags is None else min(tile_count, device.multiprocessors)
+        bias, ends = (None, bias) if groups else (bias, None)
         gemm_kernel[(programs,)](
-            *(out, bias, flags, 0 if flags is None else len(flags), problem.k),
+            *(out, bias, flags, 0 if flags is None else len(flags), ends, *stack, problem.k),
             *(*(right + left if tile.swap else left + right), *constants),
             num_warps=tile.warps,
             num_stages=tile.stages,
@@ -234,8 +271,11 @@ def bind(problem: Problem, tile: GemmTiles, device: Device, flags_rows: bool = F
     return launch
 
 
-def _describe(operand: Operand, tile_rows: int, device: Device) -> tuple[tuple[int | None, ...], tuple[int, ...]]:
-    """One operand's run-time and compile-time arguments."""
+def _describe(
+    operand: Operand, tile_rows: int, device: Device, anywhere: bool = False
+) -> tuple[tuple[int | None, ...], tuple[int, ...]]:
+    """One operand's run-time and compile-time arguments. `anywhere`: a tile may start at any row."""
     walk = scale_walk(operand, tile_rows)
+    shared = walk.block_rows >= operand.data.shape[0] if anywhere else walk.shared
     numbers = (operand.data.shape[0], *operand.data.strides, walk.block_rows, walk.row_stride, walk.k_stride)
-    return numbers, (tile_rows, walk.block_k, walk.shared, *codec_of(operand.data.dtype, device))
+    return numbers, (tile_rows, walk.block_k, shared, *codec_of(operand.data.dtype, device))

@@ -12,9 +12,12 @@ from gemm_backends._layouts import Tiling, untiled
 def copy_padded(source: Tensor, target: Tensor, device: Device, flag: Tensor | None = None) -> Tensor:
     """Fills `target` with `source`, or with its `twin_codes`, and with zeros beyond it.
 
-    `flag`, which needs Triton, is set to 1 if a FNUZ code has no twin.
+    `flag`, which needs Triton, is set to 1 if a FNUZ code has no twin. Stacks must have the same number of rows.
     """
-    if device.has_triton:
+    if target.dim() == 3:
+        tall = as_bits(source).flatten(0, 1).view(source.dtype)
+        copy_padded(tall, target.view(-1, target.shape[-1]), device, flag)
+    elif device.has_triton:
         from gemm_backends._kernels import relay_triton
 
         relay_triton.copy_padded(source, target, flag)

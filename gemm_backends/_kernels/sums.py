@@ -25,9 +25,13 @@ def row_scales(
     stride: tl.tensor,
     TILE: tl.constexpr,
     SHARED: tl.constexpr,
+    first: tl.tensor = 0,
 ) -> tl.tensor:
-    """Pointers to the first scale of each row of a tile; a single pointer if the rows share their scales."""
-    rows = tile.to(tl.int64) * TILE if SHARED else span(tile, TILE, 1)
+    """Pointers to the first scale of each row of a tile; a single pointer if the rows share their scales.
+
+    Tiles are counted from row `first`.
+    """
+    rows = first + (tile.to(tl.int64) * TILE if SHARED else span(tile, TILE, 1))
     return scale + tl.minimum(rows, count - 1) // block_rows * stride
 
 

@@ -15,6 +15,7 @@ Dot = Literal["float8", "float16", "bfloat16", "float32"]
 PROMOTION_INTERVAL = 128  # FP8 tensor cores keep about 14 bits, so their sums move to float32 this often along K
 _SPARE_BYTES = 4096  # of shared memory, for barriers and scales
 _DECODE_ROWS = 256  # up to here the weight is the wide operand
+_GROUPED_DECODE_ROWS = 64  # the same for a group, as the others fill the card even with large tiles
 _MIN_DOT_K = 16
 _MIN_FP8_DOT_K = 32
 
@@ -49,10 +50,11 @@ class GemmTiles:
 
 def gemm_tiles(problem: Problem, device: Device) -> GemmTiles:
     dot, k, fold = _arithmetic(problem, device, exact=problem.precision == "exact")
+    rows = problem.routing.rows
     if dot == "float32":
-        m, n, warps, swap = min(64, max(16, next_power_of_2(problem.m))), 64, 4, False
-    elif problem.m <= _DECODE_ROWS:
-        m, n, warps, swap = 16 if problem.m <= 16 else 64, 64, 4, True
+        m, n, warps, swap = min(64, max(16, next_power_of_2(rows))), 64, 4, False
+    elif rows <= (_DECODE_ROWS if problem.groups is None else _GROUPED_DECODE_ROWS):
+        m, n, warps, swap = 16 if rows <= 16 else 64, 64, 4, True
     else:
         m, n, warps, swap = 128, 128, 8, problem.a.scale is None
     if device.facts.small_tiles:
@@ -69,6 +71,7 @@ def large_gemm_tiles(problem: Problem, device: Device) -> GemmTiles | None:
     tile = GemmTiles(128, 128, PROMOTION_INTERVAL, 8, 3, "float8", fold=False, swap=False)
     if (
         device.facts.tensor_descriptors
+        and problem.groups is None
         and device.facts.shared_memory_kib * 1024 >= tile.stages * tile.k * (tile.m + tile.n) + _SPARE_BYTES
         and _arithmetic(problem, device, exact=problem.precision == "exact")[:2] == (tile.dot, tile.k)
         # A scale for each of the weight's rows at every step takes twice the registers.

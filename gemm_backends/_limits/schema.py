@@ -71,6 +71,7 @@ class Architecture:
     small_tiles: bool = False  # Triton may not use its matrix units, and then takes minutes to compile a large tile
     tensor_descriptors: bool = False  # it copies whole tiles to shared memory by itself
     hopper_kernels: bool = False  # it runs sm_90a code
+    grouped_tested: bool = False  # `grouped_matmul` has passed its tests on such a card
     compiler_promotes: bool = False  # Triton can move its FP8 sums to float32 at a given interval
 
 

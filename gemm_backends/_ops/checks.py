@@ -1,4 +1,4 @@
-"""Argument checks that `matmul`, `linear` and `explain` share. They can be traced by `torch.compile`."""
+"""Argument checks that the products and `explain` share. Those of types and shapes can be traced."""
 
 from collections.abc import Sequence
 
@@ -42,6 +42,15 @@ def check_output(
 def check_not_tracked(out: Tensor) -> None:
     if out.requires_grad and torch.is_grad_enabled():
         raise ValueError("out requires a gradient, but writing to it is not differentiable; wanted a detached tensor")
+
+
+def check_offsets(offsets: Tensor, m: int) -> None:
+    """Reads their values, so it is for the CPU alone."""
+    start = 0
+    for group, end in enumerate(offsets.tolist()):
+        if not start <= end <= m:
+            raise ValueError(f"offsets[{group}] is {end}; wanted {start} to {m}, from the group's first row to a's end")
+        start = end
 
 
 def _check_wide(name: str, tensor: Tensor, shape: Sequence[int], device: torch.device) -> None:

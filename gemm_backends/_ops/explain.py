@@ -6,14 +6,16 @@ import torch
 from torch import Tensor
 
 from gemm_backends._blocks import RECIPES, Scaling, default_scale_dtype, parse_block
-from gemm_backends._device import DeviceLike, describe
+from gemm_backends._device import Device, DeviceLike, describe
 from gemm_backends._encodings import E4M3_OF_FAMILY, ENCODINGS, WIDE_DTYPES, check_dtype
 from gemm_backends._kernels.quantize_torch import Quantisation
+from gemm_backends._ops.grouped import check_grouped
 from gemm_backends._ops.linear import check_linear, linear_weight
 from gemm_backends._ops.linear_plan import plan_linear
 from gemm_backends._ops.matmul import check_matmul, describe_matmul
 from gemm_backends._ops.matrices import weight_storage
 from gemm_backends._ops.prepare import prepare_for
+from gemm_backends._ops.product import Output
 from gemm_backends._ops.quantiser import empty_result
 from gemm_backends._plan import Plan
 from gemm_backends._tensor import ScaledTensor
@@ -33,47 +35,57 @@ def explain(
     a_dtype: torch.dtype | None = None,
     b_dtype: torch.dtype | None = None,
     prepared: bool = False,
+    groups: int | None = None,
 ) -> Plan:
     """The plan of `matmul(quantize(x [m, k], ...), quantize(w [n, k], ...).T)`.
 
     `recipe` is a recipe's name, or the pair of the two scalings. `device` is a torch device or an architecture such as
-    "sm_90", which needs no GPU. `bias_dtype` adds a bias; `a_dtype` and `b_dtype` are the FP8 encodings.
+    "sm_90", which needs no GPU. `bias_dtype` adds a bias; `a_dtype` and `b_dtype` are the FP8 encodings. With `groups`
+    it is the plan of `grouped_matmul`, for `m` rows in all.
     """
-    for name, size in (("m", m), ("n", n), ("k", k)):
+    for name, size in (("m", m), ("n", n), ("k", k), ("groups", 1 if groups is None else groups)):
         if isinstance(size, bool) or not hasattr(size, "__index__"):
             raise TypeError(f"{name} is {size!r}; wanted an integer")
         if size < 0:
             raise ValueError(f"{name} is {size}; wanted 0 or more")
     if max(m * n, m * k, n * k) >= 2**60:
         raise ValueError(f"m, n and k are {m}, {n} and {k}; wanted matrices of fewer than 2^60 elements")
+    if groups is not None and (groups >= 2**31 or groups * n * k >= 2**60):
+        raise ValueError(f"groups is {groups}; wanted fewer than 2^31, with fewer than 2^60 elements in all")
+    if groups is not None and bias_dtype is not None:
+        raise ValueError(f"bias_dtype is {bias_dtype}; wanted None, since a grouped product has no bias")
     scalings = RECIPES.get(recipe) if isinstance(recipe, str) else recipe
     if not isinstance(scalings, (tuple, list)) or len(scalings) != 2:
         raise ValueError(f"recipe is {recipe!r}; wanted one of {list(RECIPES)} or a pair of scalings")
     description = describe(device)
 
-    def operand(name: str, rows: int, scaling: Scaling, dtype: torch.dtype | None) -> ScaledTensor:
+    def operand(name: str, rows: tuple[int, ...], scaling: Scaling, dtype: torch.dtype | None) -> ScaledTensor:
         block = parse_block(f"the scaling of {name}", scaling)
         dtype = dtype or E4M3_OF_FAMILY[description.facts.encodings]
         check_dtype(f"{name}_dtype", dtype, tuple(ENCODINGS))
         how = Quantisation(block, dtype, default_scale_dtype(block))
-        return ScaledTensor(*empty_result((rows, k), how, description, "meta"), block)
+        return ScaledTensor(*empty_result((*rows, k), how, description, "meta"), block)
 
-    a, weight = operand("a", m, scalings[0], a_dtype), operand("b", n, scalings[1], b_dtype)
+    a = operand("a", (m,), scalings[0], a_dtype)
+    weight = operand("b", (n,) if groups is None else (groups, n), scalings[1], b_dtype)
     bias = None
     if bias_dtype is not None:
         check_dtype("bias_dtype", bias_dtype, WIDE_DTYPES)
         bias = torch.empty(n, dtype=bias_dtype, device="meta")
     b = (prepare_for(weight, description) if prepared else weight).T
-    output = check_matmul(a, b, bias, out_dtype, None, False, precision, backend)
-    return describe_matmul(
-        a._stored,
-        False,
-        *weight_storage(b, False, a._stored.scale.dtype, precision),
-        output,
-        precision,
-        backend,
-        description,
-    ).plan()
+    if groups is None:
+        output = check_matmul(a, b, bias, out_dtype, None, False, precision, backend)
+    else:
+        offsets = torch.empty(groups, dtype=torch.int32, device="meta")
+        output = check_grouped(a, b, offsets, out_dtype, None, precision, backend)
+    return _plan(a, b, output, precision, backend, description)
+
+
+def _plan(
+    a: ScaledTensor, b: ScaledTensor, output: Output, precision: str, backend: str | None, device: Device
+) -> Plan:
+    right, flipped = weight_storage(b, False, a._stored.scale.dtype, precision)
+    return describe_matmul(a._stored, a._transposed, right, flipped, output, precision, backend, device).plan()
 
 
 def explain_matmul(
@@ -89,10 +101,22 @@ def explain_matmul(
 ) -> Plan:
     """The plan of `matmul` with these very arguments, strides and alignment included."""
     output = check_matmul(a, b, bias, out_dtype, out, accumulate, precision, backend)
-    right, flipped = weight_storage(b, False, a._stored.scale.dtype, precision)
-    return describe_matmul(
-        a._stored, a._transposed, right, flipped, output, precision, backend, describe(a.device)
-    ).plan()
+    return _plan(a, b, output, precision, backend, describe(a.device))
+
+
+def explain_grouped_matmul(
+    a: ScaledTensor,
+    b: ScaledTensor,
+    offsets: Tensor,
+    *,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    precision: str = "high",
+    backend: str | None = None,
+) -> Plan:
+    """The plan of `grouped_matmul` with these very arguments. It never depends on the offsets' values."""
+    output = check_grouped(a, b, offsets, out_dtype, out, precision, backend)
+    return _plan(a, b, output, precision, backend, describe(a.device))
 
 
 def explain_linear(

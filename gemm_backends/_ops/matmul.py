@@ -70,7 +70,7 @@ def matmul(
     output = check_matmul(a, b, bias, out_dtype, out, accumulate, precision, backend)
     if out is not None:
         check_not_tracked(out)
-    run = _runs.keep(key, _bind(left, a._transposed, right, flipped, output, precision, backend))
+    run = _runs.keep(key, bind_matmul(left, a._transposed, right, flipped, output, precision, backend))
     return run(left.data, left.scale, right.data, right.scale, bias, out)
 
 
@@ -90,7 +90,8 @@ def check_matmul(
     check_device("a", a.device, "b", b.device)
     a_shape, b_shape = a.shape, b.shape
     if len(b_shape) != 2:
-        raise ValueError(f"b has shape {tuple(b_shape)}; wanted [K, N], since a batched b is not supported")
+        hint = "since a batched b is not supported (`grouped_matmul` takes one for each run of rows)"
+        raise ValueError(f"b has shape {tuple(b_shape)}; wanted [K, N], {hint}")
     if a_shape[-1] != b_shape[0]:
         hint = " (pass an [N, K] weight as `weight.T`)" if a_shape[-1] == b_shape[1] else ""
         raise ValueError(f"a has shape {tuple(a_shape)} and b {tuple(b_shape)}; wanted b [{a_shape[-1]}, N]{hint}")
@@ -117,7 +118,7 @@ def describe_matmul(
     return Product(Side.of(a.data, a.scale, a.block, a_flipped), b, b_flipped, output, precision, backend, device)
 
 
-def _bind(
+def bind_matmul(
     a: Stored, a_flipped: bool, b: Stored, b_flipped: bool, output: Output, precision: str, backend: str | None
 ) -> Bound[Run]:
     device = a.like.device
@@ -141,9 +142,13 @@ def _dispatch(
             result = matmul(a, b, **tensors, out_dtype=out_dtype, **options)
         return result if out is None else out
     output = check_matmul(a, b, bias, out_dtype, out, accumulate, precision, backend)
+    return call_operator(a, b, output, precision, backend)
+
+
+def call_operator(a: ScaledTensor, b: ScaledTensor, output: Output, precision: str, backend: str | None) -> Tensor:
     left, (right, flipped) = a._stored, weight_storage(b, False, a._stored.scale.dtype, precision)
     operands = (left.data, left.scale, left.block, a._transposed, right.data, right.scale, right.block, flipped)
-    bias = None if bias is None else bias.detach()
+    bias, out = None if output.bias is None else output.bias.detach(), output.out
     if out is None:
         return _matmul(*operands, bias, precision, backend, output.shape, output.dtype)
     check_not_tracked(out)
@@ -185,7 +190,7 @@ def run_matmul(
     def bind() -> Bound[Run]:
         left, right = Stored(a, a_scale, (a_block[0], a_block[1])), Stored(b, b_scale, (b_block[0], b_block[1]))
         output = Output(tuple(shape), dtype, bias, out, accumulate)
-        return _bind(left, a_flipped, right, b_flipped, output, precision, backend)
+        return bind_matmul(left, a_flipped, right, b_flipped, output, precision, backend)
 
     return run_cached(_operator_runs, key, bind, tensors)
 

@@ -83,12 +83,20 @@ class Side:
         operand = Operand(Matrix.of(data), Matrix.of(scale), block, norms_at(data, scale, block))
         return Side(operand, flipped, row_blocks, copies)
 
+    @staticmethod
+    def of_stack(data: Tensor, scale: Tensor, block: Block, flipped: bool) -> "Side":
+        """A grouped product's weights, whose leading axis stays."""
+        if flipped:
+            data, scale, block = data.mT, scale.mT, (block[1], block[0])
+        operand = Operand(Matrix.of_stack(data), Matrix.of_stack(scale), block, norms_at(data, scale, block))
+        return Side(operand, flipped, None, False)
+
     def matrices(self, data: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
         if self.operand.scale and self.operand.scale.tiling:
             return data, scale
         if self.flipped:
             data, scale = data.mT, None if scale is None else scale.mT
-        return _flatten(data, scale, self.row_blocks)
+        return (data, scale) if self.operand.data.stack else _flatten(data, scale, self.row_blocks)
 
 
 def _flatten(data: Tensor, scale: Tensor | None, row_blocks: tuple[int, int] | None) -> tuple[Tensor, Tensor | None]:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -27,7 +28,8 @@ _MAX_EXTRA_SHARE = 0.1  # of the data's bytes, for scales in a second form and w
 def prepare(weight: ScaledTensor) -> ScaledTensor:
     """A copy of `weight [..., N, K]`, padded, laid out and encoded for its device. It reads back what it was given.
 
-    Use it as `linear`'s weight, or its `.T` as `matmul`'s `b`. Treat its `.data` and `.scale` as read-only.
+    Use it as `linear`'s weight, or its `.T` as the `b` of `matmul` or `grouped_matmul`. Treat its `.data` and `.scale`
+    as read-only.
     """
     check_scaled("weight", weight)
     if weight._prepared is not None and not weight._transposed:
@@ -52,11 +54,12 @@ def prepare_for(weight: ScaledTensor, device: Device) -> ScaledTensor:
             if remainder.bytes <= _MAX_EXTRA_SHARE * (data.nbytes + scale.nbytes):
                 data, scale, original = codes, moved, remainder
     form = Form(data.dtype, block, scale.dtype)
-    routes, extra_bytes = _large_routes(form, device), original.bytes / math.prod(leading) if original else 0
+    routes = _large_routes(form, 1 if leading else None, device)
+    extra_bytes = original.bytes / math.prod(leading) if original else 0
     route = next(route for route in routes if not route.adapts)
     padded = (round_up(n, route.multiples[1]), round_up(k, route.multiples[2]))
     room = _MAX_EXTRA_SHARE * math.prod(padded) - extra_bytes
-    rebases = routes[0].rebases and block == SCALINGS["mxfp8"] and not leading and device.has_triton
+    rebases = routes[0].rebases and block == SCALINGS["mxfp8"] and len(leading) < 2 and device.has_triton
     wanted, steps = _target((n, k), padded, form, route, room)
     attempt = rebase_once(data, scale, wanted.data, room, device) if rebases else Attempt(None)
     if attempt.forms:
@@ -94,11 +97,14 @@ def _stack(leading: list[int], matrix: Matrix, device: torch.device) -> Tensor:
     return torch.empty_strided((*leading, *shape), (*outer, *strides), dtype=matrix.dtype, device=device)
 
 
-def _large_routes(form: Form, device: Device) -> list[Route]:
+def _large_routes(form: Form, groups: int | None, device: Device) -> list[Route]:
     """A weight is prepared for a large product, whatever its own size. These are that product's, quickest first."""
     e4m3 = E4M3_OF_FAMILY[device.facts.encodings]
     partners = (Form(e4m3, block, default_scale_dtype(block)) for block in partner_blocks(*form[1:]))
-    problems = (Problem.nominal(partner, form) for partner in partners)
+    problems = [Problem.nominal(partner, form, groups=groups) for partner in partners]
+    if groups and form.block == SCALINGS["mxfp8"]:  # a route may take a stack only once that is re-based
+        held = Operand.dense(problems[0].b.data.shape, form._replace(block=SCALINGS["rowwise"]), groups)
+        problems.append(replace(problems[0], b=replace(held, norms_at=0)))
     routes = (route for problem in problems for route in native_routes(problem, device, _registry.backends()))
     return sorted(routes, key=lambda route: route.seconds)
 

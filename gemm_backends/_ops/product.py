@@ -17,6 +17,7 @@ from gemm_backends._device import Device
 from gemm_backends._encodings import in_family
 from gemm_backends._errors import NotWhileCapturing, UnsupportedError
 from gemm_backends._ops import known_answer
+from gemm_backends._ops.checks import check_offsets
 from gemm_backends._ops.matrices import Side, as_matrix, overlaps_itself, span_bytes, views_as_matrix
 from gemm_backends._plan import Plan
 from gemm_backends._planner import make_plan
@@ -43,7 +44,7 @@ class Output:
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    bias: Tensor | None = None
+    bias: Tensor | None = None  # or a grouped product's offsets, which go wherever a bias would
     out: Tensor | None = None
     accumulate: bool = False
 
@@ -55,7 +56,9 @@ class Product:
         out, bias = output.out, output.bias
         if out is not None and overlaps_itself(out):
             raise ValueError(f"out has shape {tuple(out.shape)} and strides {out.stride()}; wanted no overlap")
-        self.a, self.b = a, Side.of(b.data, b.scale, b.block, b_flipped)
+        grouped = b.like.dim() == 3
+        self.a, self.b = a, (Side.of_stack if grouped else Side.of)(b.data, b.scale, b.block, b_flipped)
+        self.copies_offsets = grouped and bias is not None and not bias.is_contiguous()
         self.out_shape, self.backend, self.device = output.shape, backend, device
         self.out_given = out is not None
         self.out_is_matrix = out is not None and views_as_matrix(out)
@@ -66,11 +69,11 @@ class Product:
             out=Matrix.of(as_matrix(out))
             if out is not None and self.out_is_matrix
             else Matrix.dense(output.dtype, (m, n)),
-            bias=None if bias is None else Matrix.of(bias[None]),
+            bias=None if bias is None or grouped else Matrix.of(bias[None]),
             accumulate=output.accumulate,
             precision=cast(Precision, precision),
         )
-        self.tuned = _tuning.lookup(device, self.problem)
+        self.tuned = None if grouped else _tuning.lookup(device, self.problem)
 
     def plan(self, failure: Callable[[str, Route], str | None] | None = None) -> Plan:
         """Passes over the routes that have a `failure`: by default, those known to have failed."""
@@ -85,6 +88,7 @@ class Product:
             tuned=self.tuned,
         )
         notes = ("a: copy to merge the leading axes",) * self.a.copies
+        notes += ("offsets: copy to contiguous memory",) * self.copies_offsets
         notes += ("out: work on a contiguous copy",) * (self.out_given and not self.out_is_matrix)
         remarks = (_WIDENED_FNUZ,) * _widens_fnuz(plan, self.device)
         return dataclasses.replace(plan, notes=notes, remarks=plan.remarks + remarks)
@@ -125,6 +129,9 @@ class Product:
     def _runner(self, plan: Plan, kernel: Kernel, device: torch.device) -> Run:
         if self.a.copies or not _executor.runs_by_address(plan):
             kernel = _with_matrices(kernel, self.a, self.b)
+        checks_offsets = self.problem.groups is not None and not self.device.is_gpu
+        if checks_offsets or self.copies_offsets:
+            kernel = _with_offsets(kernel, checks_offsets)
         if self.out_given:
             return _into_given(kernel, self.out_is_matrix)
 
@@ -170,6 +177,15 @@ def _with_matrices(kernel: Kernel, a_side: Side, b_side: Side) -> Kernel:
         # Steps and backends may use torch operators, which autograd must not follow.
         a, bias = a.detach() if a.requires_grad else a, bias.detach() if bias is not None else None
         kernel(*a_side.matrices(a, a_scale), *b_side.matrices(b, b_scale), bias, as_matrix(out))
+
+    return run
+
+
+def _with_offsets(kernel: Kernel, checked: bool) -> Kernel:
+    def run(a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, offsets: Any, out: Tensor) -> None:
+        if checked:
+            check_offsets(offsets, out.shape[0])
+        kernel(a, a_scale, b, b_scale, offsets.contiguous(), out)
 
     return run
 

@@ -1,12 +1,13 @@
 """`prepare`'s share of re-basing: a weight under one scale for each row, and what gives its own bytes back."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gemm_backends import _rebased, _vendor
-from gemm_backends._blocks import SCALINGS, ceil_div
+from gemm_backends._blocks import SCALINGS, ceil_div, round_up
 from gemm_backends._device import Device, describe
 from gemm_backends._encodings import E8M0, ENCODINGS, as_bits
 from gemm_backends._ops.dispatch import define
@@ -16,6 +17,7 @@ from gemm_backends._stored import Stored
 _MX = SCALINGS["mxfp8"]
 _LARGEST_TOP = 127  # one. A row's scale stands in for its smaller ones, and must not overflow where they would not.
 _BYTES_PER_CHANGE = 9  # its place and its code
+_NORMS_ALIGNMENT = 16
 
 
 class Restored(Stored):
@@ -34,12 +36,18 @@ def _operand(data: Tensor, scale: Tensor) -> Operand:
     return Operand(Matrix.of(data), Matrix.of(scale), _MX)
 
 
+def _matrices(*tensors: Tensor) -> Iterable[tuple[Tensor, ...]]:
+    """Those of each weight of a stack in turn, or of the only one."""
+    return zip(*tensors, strict=True) if tensors[0].dim() == 3 else (tensors,)
+
+
 def _run_restore(codes: Tensor, tops: Tensor, scale: Tensor, places: Tensor, originals: Tensor) -> Tensor:
     from gemm_backends._kernels import rebase
 
     data = codes.new_empty(codes.shape)
     with _vendor.selected(codes.device):
-        rebase.shift_back(_operand(codes, scale), describe(codes.device), codes, scale, data, tops)
+        for matrices in _matrices(codes, scale, data, tops):
+            rebase.shift_back(_operand(*matrices[:2]), describe(codes.device), *matrices)
     as_bits(data).view(-1).index_copy_(0, places, originals)
     return data
 
@@ -57,32 +65,38 @@ class Attempt(NamedTuple):
 
 
 def rebase_once(data: Tensor, scale: Tensor, held: Matrix, room: float, device: Device) -> Attempt:
-    """Has no `forms` if they need more than `room` bytes beside the codes and scales, or if some input, on either side,
-    could make the rounding matter. Meta tensors are taken to pass.
+    """For a weight or a stack of them, each laid out as `held`. Meta tensors are taken to pass.
+
+    Has no `forms` if a weight needs more than `room` bytes beside its codes and scales, or if some input could make the
+    rounding matter. That includes an input on the other side, except for a stack, which has no gradient.
     """
-    n, k = data.shape
+    *leading, n, k = data.shape
     start, stop = _rebased.scale_rows(held.shape)
-    room -= stop
-    if room < 0 or not _rebased.norms_fit(k, held.shape[1]):
+    pitch = round_up(stop, _NORMS_ALIGNMENT) if leading else stop
+    if room < pitch or not _rebased.norms_fit(k, held.shape[1]):
         return Attempt(None)
-    codes = held.allocate(data.device)
+    codes = held.stacked(leading[0] if leading else None).allocate(data.device)
     as_bits(codes).zero_()
-    tops = torch.zeros((stop, 1), dtype=torch.uint8, device=data.device)
+    tops = torch.zeros((*leading, pitch, 1), dtype=torch.uint8, device=data.device)[..., :stop, :].detach()
     scale = as_bits(scale).clone(memory_format=torch.contiguous_format).view(E8M0)
-    inner, places, originals = codes[:n, :k].detach(), tops.new_empty(0, dtype=torch.int64), tops.new_empty(0)
-    if not data.is_meta:
+    inner, nothing = codes[..., :n, :k].detach(), (tops.new_empty(0, dtype=torch.int64), tops.new_empty(0))
+    changes = [nothing]
+    for index, matrices in enumerate(() if data.is_meta else _matrices(data, scale, codes, tops)):
         from gemm_backends._kernels import rebase
 
-        data, norms = as_bits(data).contiguous().view(data.dtype), tops[start:, 0].view(torch.bfloat16)
-        rebase.rebase_weight(_operand(data, scale), device, data, scale, codes, tops, norms)
+        given, own_scale, own_codes, own_tops = matrices
+        given, norms = as_bits(given).contiguous().view(data.dtype), own_tops[start:, 0].view(torch.bfloat16)
+        rebase.rebase_weight(_operand(given, own_scale), device, given, own_scale, own_codes, own_tops, norms)
         if not norms[-ceil_div(k, _rebased.GROUP) :].float().sum().sqrt() <= _rebased.MAX_WEIGHT_LOSS:
-            return Attempt(None, harmed=True)
-        changed = as_bits(_run_restore(inner, tops, scale, places, originals)) != as_bits(data)
-        if _BYTES_PER_CHANGE * int(changed.count_nonzero()) > room:
+            return Attempt(None, harmed=not leading)
+        changed = as_bits(_run_restore(own_codes[:n, :k], own_tops, own_scale, *nothing)) != as_bits(given)
+        if _BYTES_PER_CHANGE * int(changed.count_nonzero()) > room - pitch or own_tops[:n].max() > _LARGEST_TOP:
             return Attempt(None)
-        places, originals = changed.view(-1).nonzero()[:, 0].clone(), as_bits(data)[changed]
-        if not _transposed_loss(codes, places // k) <= _rebased.MAX_WEIGHT_LOSS or tops[:n].max() > _LARGEST_TOP:
+        places = changed.view(-1).nonzero()[:, 0]
+        if not leading and not _transposed_loss(own_codes, places // k) <= _rebased.MAX_WEIGHT_LOSS:
             return Attempt(None)
+        changes.append((places + index * n * k, as_bits(given)[changed]))
+    places, originals = (torch.cat(parts) for parts in zip(*changes, strict=True))
     prepared = Stored(codes, tops.view(E8M0), SCALINGS["rowwise"], (n, k), rounded=True)
     return Attempt((Restored(inner, tops, scale, places, originals), prepared))
 

@@ -59,7 +59,7 @@ def checks(description: Device, device: torch.device) -> Iterator[Check]:
             yield Check("graph", recipe, functools.partial(_captured, recipe, device))
 
 
-def _uneven(rows: int, k: int) -> Tensor:
+def uneven(rows: int, k: int) -> Tensor:
     """Random values whose size changes from block to block, so that a misplaced scale shows."""
     generator = torch.Generator().manual_seed(rows)
     sizes = 2 ** (3 * torch.rand(rows, 1, generator=generator) + 2 * torch.arange(k).div(100).sin())
@@ -71,29 +71,32 @@ def _verdict(
 ) -> tuple[Status, str]:
     left = a.cpu().double() if isinstance(a, Tensor) else a.to("cpu").dequantize(torch.float64)
     right = weight.to("cpu").dequantize(torch.float64)
-    error = row_error(result.cpu(), left, right, None if bias is None else bias.cpu())
-    return "ok" if is_accurate(error, "high", result.dtype) else "failed", f"error {error:.1e}"
+    return judged(row_error(result.cpu(), left, right, None if bias is None else bias.cpu()), result.dtype)
+
+
+def judged(error: float, dtype: torch.dtype) -> tuple[Status, str]:
+    return "ok" if is_accurate(error, "high", dtype) else "failed", f"error {error:.1e}"
 
 
 def _product(backend: str, recipe: str, case: _Case, dtype: torch.dtype, device: torch.device) -> tuple[Status, str]:
     m, n, k = case.size
     a, weight = (
-        gb.quantize(_uneven(rows, k).to(device), scaling, dtype=dtype)
+        gb.quantize(uneven(rows, k).to(device), scaling, dtype=dtype)
         for rows, scaling in zip((m, n), RECIPES[recipe], strict=True)
     )
-    bias = (64 * _uneven(1, n)[0]).to(device) if case.bias else None
+    bias = (64 * uneven(1, n)[0]).to(device) if case.bias else None
     b = (gb.prepare(weight) if case.prepared else weight).T
     return _verdict(gb.matmul(a, b, bias=bias, out_dtype=case.out_dtype, backend=backend), a, weight, bias)
 
 
 def _layer(activations: str, weight_scaling: str, device: torch.device) -> tuple[Status, str]:
-    x, weight = _uneven(301, 648).to(device), gb.quantize(_uneven(272, 648).to(device), weight_scaling)
+    x, weight = uneven(301, 648).to(device), gb.quantize(uneven(272, 648).to(device), weight_scaling)
     result = gb.linear(x, gb.prepare(weight), activations=activations)
     return _verdict(result, x if activations == "none" else gb.quantize(x, activations), weight, None)
 
 
 def _quantiser(scaling: str, dtype: torch.dtype, device: torch.device) -> tuple[Status, str]:
-    x = _uneven(272, 640)
+    x = uneven(272, 640)
     x[0, :3], x[128:256, :128] = torch.tensor([torch.nan, torch.inf, -0.0]), 0
     got, wanted = gb.quantize(x.to(device), scaling).to("cpu"), gb.quantize(x, scaling, dtype=dtype)
     pairs = ((got.data, wanted.data), (got.scale, wanted.scale))
@@ -103,7 +106,7 @@ def _quantiser(scaling: str, dtype: torch.dtype, device: torch.device) -> tuple[
 
 def _captured(recipe: str, device: torch.device) -> tuple[Status, str]:
     scaling, weight_scaling = RECIPES[recipe]
-    x, weight = _uneven(16, 640).to(device), gb.quantize(_uneven(272, 640).to(device), weight_scaling)
+    x, weight = uneven(16, 640).to(device), gb.quantize(uneven(272, 640).to(device), weight_scaling)
     gb.warmup(device)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.Stream(device)):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gemm_backends._device import Device
 from gemm_backends._layouts import ScaleLayout
-from gemm_backends._problem import Matrix, Operand, Problem, Route, ScaleFormat
+from gemm_backends._problem import Matrix, Operand, Problem, Route, ScaleFormat, Stack
 
 __all__ = [
     "PROTOCOL_VERSION",
@@ -21,11 +21,13 @@ __all__ = [
     "Route",
     "ScaleFormat",
     "ScaleLayout",
+    "Stack",
 ]
 
 PROTOCOL_VERSION = 1
 
 # kernel(a [m, k], a_scale, b [n, k], b_scale, bias [n], out [m, n]) writes `out` on the current stream.
+# In a grouped product b and b_scale have a leading axis, and the contiguous int32 offsets take the place of the bias.
 Kernel = Callable[[Tensor, Tensor | None, Tensor, Tensor | None, Tensor | None, Tensor], None]
 
 
@@ -33,7 +35,8 @@ class Backend(Protocol):
     """A way to multiply. `unavailable` and `routes` see descriptions only, and must not touch a device.
 
     A backend may also have `choices(route, problem, device)`: a list of values for `Route.choice`, its default first,
-    which `tune` then times.
+    which `tune` then times. Only a backend with `grouped_routes(problem, device)`, which is like `routes`, is asked
+    about grouped products. Their routes must name no scale format, leave N unpadded, and not convert to OCP.
     """
 
     name: str

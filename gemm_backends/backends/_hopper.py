@@ -1,6 +1,7 @@
 """`hopper`: our own sm_90 kernels, one for products with few rows and one for those with many."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -14,6 +15,7 @@ from gemm_backends.backends import PROTOCOL_VERSION, Device, Kernel, Problem, Ro
 _ALIGNMENT_BYTES = 16  # what a tensor map asks of addresses and strides
 _MAX_STRIDE_BYTES = 2**40 - 1
 _CHOICES = 12
+_NOT_YET_RUN = "its grouped kernels have not run on a card, so they run only with backend='hopper'"
 
 
 class HopperBackend:
@@ -51,6 +53,17 @@ class HopperBackend:
             for name, design in designs.items()
             if max(problem.m, problem.n, problem.k) <= MAX_EXTENT and (ranked := design.ranked(problem, device))
         ] or f"it takes sizes, and counts of tiles, up to {MAX_EXTENT}"
+
+    def grouped_routes(self, problem: Problem, device: Device) -> Sequence[Route] | str:
+        for dtype in (problem.a.data.dtype, problem.b.data.dtype):
+            if dtype not in source.PTX_TYPES:
+                return f"its grouped kernels do not take {dtype_name(dtype)}"
+        if problem.n * problem.routing.groups > MAX_EXTENT:
+            return f"it takes up to {MAX_EXTENT} rows of weights in all"
+        routes = self.routes(problem, device)
+        if isinstance(routes, str) or device.facts.grouped_tested:
+            return routes
+        return [replace(route, withheld=_NOT_YET_RUN) for route in routes]
 
     def choices(self, route: Route, problem: Problem, device: Device) -> Sequence[tuple[int, ...]]:
         return [tiles for _, tiles in DESIGNS[route.name].ranked(problem, device)[:_CHOICES]]

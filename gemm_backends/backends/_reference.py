@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,8 +25,12 @@ class ReferenceBackend:
     def routes(self, problem: Problem, device: Device) -> Sequence[Route] | str:
         return [Route("float64", _LAST_RESORT_SECONDS, outputs=ANY_OUTPUT_AND_BIAS, accumulates=WIDE_DTYPES)]
 
+    grouped_routes = routes
+
     def bind(self, route: Route, problem: Problem, device: Device, torch_device: torch.device) -> Kernel:
-        return functools.partial(_multiply, problem)
+        if problem.groups is None:
+            return functools.partial(_multiply, problem)
+        return functools.partial(_multiply_groups, problem, device.is_gpu)
 
 
 def _multiply(
@@ -47,6 +52,22 @@ def _multiply(
             if problem.accumulate:
                 sums += out[rows, columns]
             out[rows, columns] = sums
+
+
+def _multiply_groups(
+    problem: Problem, is_gpu: bool, a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, offsets: Any, out: Tensor
+) -> None:
+    """A GPU multiplies every row by every matrix and then chooses, since picking rows first would synchronise."""
+    ends = offsets.cummax(0).values
+    for rows in _chunks(problem.m, problem.k, problem.a.block):
+        left, target = _values(a, a_scale, problem.a.block, rows), out[rows].zero_()
+        owners = torch.searchsorted(ends, torch.arange(rows.start, rows.stop, device=a.device), right=True)
+        for group in range(len(b)) if is_gpu else owners[owners < len(b)].unique().tolist():
+            own = owners == group
+            picked = slice(None) if is_gpu else own
+            for columns in _chunks(problem.n, problem.k, problem.b.block):
+                sums = left[picked] @ _values(b[group], b_scale[group], problem.b.block, columns).T
+                target[picked, columns] = torch.where(own[picked, None], sums.to(out.dtype), target[picked, columns])
 
 
 def _chunks(rows: int, k: int, block: Block) -> list[slice]:

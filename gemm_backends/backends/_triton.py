@@ -41,6 +41,8 @@ class TritonBackend:
             routes.append(route("fnuz", converted, family="fnuz", **aligned))
         return routes
 
+    grouped_routes = routes
+
     def bind(self, route: Route, problem: Problem, device: Device, torch_device: torch.device) -> Kernel:
         if route.name == "large" and (large := tiles.large_gemm_tiles(problem, device)):
             from gemm_backends._kernels import gemm_large
@@ -53,11 +55,11 @@ class TritonBackend:
 
 def _work(problem: Problem, tile: tiles.GemmTiles, device: Device) -> tuple[float, float, float]:
     """BF16 operations, FP8 operations and moved bytes."""
-    count = ceil_div(problem.m, tile.m) * ceil_div(problem.n, tile.n)
+    count = problem.routing.likely_bands(tile.m) * ceil_div(problem.n, tile.n)
     # Idle multiprocessors count as work. So do short steps along K, fitted to MXFP8's 32 on an H100.
     idle, steps = max(1.0, device.multiprocessors / count), tiles.PROMOTION_INTERVAL / tile.k
     flops = 2 * count * tile.m * tile.n * problem.k * idle * steps**1.5
-    moved_bytes = (problem.a.data.bytes + problem.b.data.bytes + problem.out.bytes) * idle * steps**0.5
+    moved_bytes = (problem.operand_bytes + problem.out.bytes) * idle * steps**0.5
     return (0.0, flops, moved_bytes) if tile.dot == "float8" else (flops * _DOT_COST[tile.dot], 0.0, moved_bytes)
 
 

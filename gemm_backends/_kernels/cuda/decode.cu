@@ -3,6 +3,8 @@
 // The weight is the matrix unit's 64-row operand. One warpgroup fetches tiles and scales into a ring of stages, and
 // each of the others multiplies 64 rows. A cluster's blocks share one tile of the output and split K; their sums meet
 // in shared memory in a fixed order, so the bits never vary, and there is no workspace.
+//
+// If GROUPED, a tile's tokens are all of one group, so no block reads the weight of a group that has none.
 
 constexpr int kPrefetched = 4;  // stages asked of the L2 cache while the kernel in front ends
 
@@ -10,9 +12,15 @@ constexpr int kPrefetched = 4;  // stages asked of the L2 cache while the kernel
 inline __device__ void load_finishing(const Arguments& a, const Work& work, Shared& shared) {
   const int i = threadIdx.x;
   float w = 1, x = 1, bias = 0;
-  if (i < kRows && a.bias && work.row + i < a.n) bias = load_wide(a.bias, a.bias_type, (work.row + i) * a.bias_stride);
-  if (i < kRows && !ALONG_K) w = a.w_scales.value(a.w_scales.load(a.w_scales.of_row(a.w_scale, work.row + i, a.n), 0));
-  if (i < TOKENS && !ALONG_K && X_SCALED) {
+  const bool scaled = !ALONG_K && !(GROUPED && a.stack.is_tail(work.group));
+  if (i < kRows && !GROUPED && a.bias && work.row + i < a.n) {
+    bias = load_wide(a.bias, a.bias_type, (work.row + i) * a.bias_stride);
+  }
+  if (i < kRows && scaled) {
+    const void* first = a.stack.scales(a.w_scale, work.group);
+    w = a.w_scales.value(a.w_scales.load(a.w_scales.of_row(first, work.row + i, a.n), 0));
+  }
+  if (i < TOKENS && scaled && X_SCALED) {
     x = a.x_scales.value(a.x_scales.load(a.x_scales.of_row(a.x_scale, work.token + i, a.m), 0));
   }
   if (i < kRows) shared.last_w_scales[i / 4].at[i % 4] = w, shared.bias[i / 4].at[i % 4] = bias;
@@ -113,7 +121,9 @@ struct Finisher {
 
 extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS) decode(const __grid_constant__ Arguments a) {
   Shared& shared = shared_memory<Shared>();
+  if (GROUPED) wait_for_previous_kernel();
   const Work work(a);
+  if (GROUPED && work.tokens == 0) return;
   const int fetcher = uniform(threadIdx.x / 32) - kConsumers / 32;
 
   if (threadIdx.x < STAGES) {
@@ -123,11 +133,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS) decode(const __gr
   }
   if (threadIdx.x == kConsumers) {
     prefetch(a.x), prefetch(a.w);
-    for (int turn = 0; turn < min(work.stages, kPrefetched); ++turn) {
+    for (int turn = 0; !GROUPED && turn < min(work.stages, kPrefetched); ++turn) {
       prefetch(a.w, work.row, (work.first_stage + turn) * kStageK);
     }
   }
-  if (ALONG_K && threadIdx.x < kRows) {
+  if (ALONG_K && !GROUPED && threadIdx.x < kRows) {
     const i64 first = a.w_scales.index(work.first_stage * kSteps) * a.w_scales.bytes();
     prefetch(a.w_scales.of_row(a.w_scale, work.row + threadIdx.x, a.n) + first);
   }

@@ -11,7 +11,7 @@ from gemm_backends._kernels.cuda.decode_tiles import MIN_DIRECT_TOKENS, STAGE_K,
 from gemm_backends._kernels.tiles import scale_walk
 from gemm_backends._problem import Problem
 
-_FILES = ("decode_shared.cuh", "decode_fetch.cuh", "decode_multiply.cuh", "decode.cu")
+_FILES = ("groups.cuh", "decode_shared.cuh", "decode_fetch.cuh", "decode_multiply.cuh", "decode.cu")
 _SHARED_BYTES, _RESERVED_BYTES = 228 * 1024, 1024  # of a multiprocessor, and for each block on it
 _MAX_STAGES = 12
 
@@ -33,6 +33,7 @@ class Variant:
     w_repeated: bool  # one E8M0 scale for a row, beside four in a stage of the tokens
     w_uniform: bool  # beside FP8 tokens, all of a tile's rows have the same scales
     direct: bool  # wide products may go straight into the sums: the weight's scales are constant, or fold into it
+    grouped: bool
 
     @staticmethod
     def of(problem: Problem, tiles: Tiles) -> "Variant":
@@ -47,6 +48,7 @@ class Variant:
             w_repeated=repeated,
             w_uniform=not wide and step != WHOLE and scale_walk(b, tiles.rows).shared,
             direct=is_direct(problem) and tiles.tokens >= MIN_DIRECT_TOKENS,
+            grouped=problem.groups is not None,
         )
 
     @property
@@ -96,8 +98,9 @@ class Variant:
     def function(self) -> source.Function:
         length, width, depth = self.pieces
         constants = {
+            "GROUPED": self.grouped,
             "TOKENS": self.tokens,
-            "GROUPS": self.rows // 64,
+            "WARPGROUPS": self.rows // 64,
             "TEAMS": self.teams,
             "BLOCKS": self.blocks,
             "STAGES": self.stages,
@@ -123,7 +126,7 @@ class Variant:
 
 
 def bind(problem: Problem, tiles: Tiles, device: torch.device) -> source.Run:
-    """It takes the addresses of a and b, of their scales, of the bias and of the output.
+    """It takes the addresses of a and b, of their scales, of the bias or the offsets, and of the output.
 
     The operands' addresses and row strides must be multiples of 16 bytes. Raises RuntimeError if it cannot be loaded.
     """
@@ -133,7 +136,8 @@ def bind(problem: Problem, tiles: Tiles, device: torch.device) -> source.Run:
     for operand, box_rows in ((problem.a, tile_tokens), (problem.b, tiles.rows)):
         data = operand.data
         constants += source.scales_struct(operand, variant.step)
-        boxes.append((data.shape[0], problem.k * data.dtype.itemsize, data.strides[0] * data.dtype.itemsize, box_rows))
+        size = data.dtype.itemsize
+        boxes.append((source.tall_rows(data), problem.k * size, data.strides[0] * size, box_rows))
     in_fours = out.strides[1] == 1 and out.strides[0] % 4 == 0 and out.alignment >= 4 * out.dtype.itemsize
     types = (source.WIDE_TYPES.index(matrix.dtype) if matrix else 0 for matrix in (out, bias))
     constants += struct.pack(
@@ -141,4 +145,5 @@ def bind(problem: Problem, tiles: Tiles, device: torch.device) -> source.Run:
         *(*out.strides, bias.strides[1] if bias else 0, problem.m, problem.n, problem.k, tile_tokens, tiles.splits),
         *(*types, problem.accumulate, in_fours, problem.gain),
     )
+    constants += source.stack_struct(problem.b)
     return source.launch(variant.function(), device, tiles.count(problem), constants, tiles.splits, boxes)

@@ -102,7 +102,7 @@ inline __device__ void fetch_tiles(const Arguments& a, const Work& work, Shared&
   const u32 tiles = shared_address(shared.tiles[slot]);
   Barrier& full = shared.full[slot];
   full.arrive_expecting(kWeightTile + kTokenBytes * 128 * a.tile_tokens);
-  fetch(tiles, a.w, work.row, stage * kStageK, full);
+  fetch(tiles, a.w, a.stack.first_row(work.group) + work.row, stage * kStageK, full);
 #pragma unroll
   for (int box = 0; box < kTokenBytes; ++box) {
     fetch(tiles + kWeightTile + box * kTokenBox, a.x, work.token, (stage * kTokenBytes + box) * 128, full);
@@ -114,7 +114,7 @@ inline __device__ void fetch_stages(const Arguments& a, const Work& work, Shared
 #pragma unroll 1
   for (int turn = warp; turn < min(work.stages, STAGES); turn += kFetchers) fetch_tiles(a, work, shared, turn, turn);
   __syncwarp();
-  WeightScales w_scales(a.w_scale, a.w_scales, work.row, a.n);
+  WeightScales w_scales(a.stack.scales(a.w_scale, work.group), a.w_scales, work.row, a.n);
   TokenScales x_scales(a.x_scale, a.x_scales, work.token, a.m);
 #pragma unroll 1
   for (Turn turn(warp); turn.index < work.stages; turn.advance(kFetchers)) {

@@ -4,7 +4,8 @@
 // A thread's sums are for rows `row` and `row + 8`, and for two tokens in every eight, from `token` on.
 struct Place {
   const int row = kept(threadIdx.x % kTeamThreads / 32 * 16 + threadIdx.x % 32 / 4), token = kept(threadIdx.x % 4 * 2);
-  const int group = uniform(threadIdx.x / 128 % GROUPS), team = TEAMS == 1 ? 0 : uniform(threadIdx.x / kTeamThreads);
+  const int warpgroup = uniform(threadIdx.x / 128 % WARPGROUPS),
+            team = TEAMS == 1 ? 0 : uniform(threadIdx.x / kTeamThreads);
   u32 codes[8];  // where its first pair of each 16 of K lies in the weight's swizzled tile
 
   __device__ Place() {
@@ -41,7 +42,7 @@ struct Stage {
 
   // Each instruction takes 32 bytes of every row.
   __device__ u32 weights(int instruction) const {
-    return tile_descriptor(tiles, place.group * 64 * 128 + instruction * 32);
+    return tile_descriptor(tiles, place.warpgroup * 64 * 128 + instruction * 32);
   }
   __device__ u32 tokens(int instruction, int first) const {
     return tile_descriptor(tiles, kWeightTile + instruction / 4 * kTokenBox + instruction % 4 * 32 + first * 128);

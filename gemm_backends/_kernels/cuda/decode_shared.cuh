@@ -3,7 +3,7 @@
 // decode.py supplies the constants in capitals, and `mma` for their shape and types.
 
 // A team is a warpgroup for every 64 rows. Teams take the stages in turn, and each has sums of its own.
-constexpr int kRows = 64 * GROUPS, kTeamThreads = 128 * GROUPS;
+constexpr int kRows = 64 * WARPGROUPS, kTeamThreads = 128 * WARPGROUPS;
 constexpr int kConsumers = TEAMS * kTeamThreads, kThreads = kConsumers + 128;
 constexpr int kStageK = 128, kSteps = kStageK / SCALE_STEP;
 constexpr int kTokenBytes = X_WIDE ? 2 : 1;
@@ -13,12 +13,13 @@ constexpr int kPitch = kRows + 4;  // of the finished tile, which this keeps fre
 
 struct Arguments {
   TensorMap x, w;
-  const void *x_scale, *w_scale, *bias;
+  const void *x_scale, *w_scale, *bias;  // if GROUPED, the last is the offsets
   void* out;
   Scales x_scales, w_scales;
   i64 out_m_stride, out_n_stride, bias_stride;
   int m, n, k, tile_tokens, splits, out_type, bias_type, accumulate, out_in_fours;
   float gain;
+  Stack stack;
 };
 
 // A stage's scales, if they change along K. If W_UNIFORM, the weight's are multiplied into the tokens'.
@@ -45,12 +46,23 @@ static_assert(sizeof(Shared) <= SHARED_BYTES, "decode.py must allow for all of t
 // A tile has only `tile_tokens`, since rows outside a tensor are slow to fetch. The rest of its shared memory holds
 // anything at all, which reaches only sums that are never written.
 struct Work {
-  int row, token, tokens, rank, first_stage, stages;
+  int row, token, tokens, rank, first_stage, stages, group = 0;
 
   __device__ explicit Work(const Arguments& a) {
+#if GROUPED
+    const u32 across = (a.n - 1) / kRows + 1;
+    u32 first_band;
+    const Group own = a.stack.group_of_band(a.bias, a.m, TOKENS, blockIdx.x / a.splits / across, first_band);
+    const u32 tile = blockIdx.x / a.splits - first_band * across, token_tiles = max(own.bands(TOKENS), 1);
+    const u32 all = a.stack.is_tail(own.index) ? 0 : (a.k - 1) / kStageK + 1;
+    group = own.index, row = tile / token_tiles * kRows, token = own.start + tile % token_tiles * a.tile_tokens;
+    // There are blocks for the most bands that any offsets can make. The spare ones get no tokens.
+    tokens = tile < token_tiles * across ? min(a.tile_tokens, own.end - token) : 0, rank = blockIdx.x % a.splits;
+#else
     const u32 tile = blockIdx.x / a.splits, token_tiles = (a.m - 1) / a.tile_tokens + 1, all = (a.k - 1) / kStageK + 1;
     row = tile / token_tiles * kRows, token = tile % token_tiles * a.tile_tokens;
     tokens = min(a.tile_tokens, a.m - token), rank = blockIdx.x % a.splits;
+#endif
     first_stage = all * rank / a.splits, stages = all * (rank + 1) / a.splits - first_stage;
   }
 };

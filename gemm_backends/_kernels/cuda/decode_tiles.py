@@ -59,10 +59,13 @@ class Tiles(NamedTuple):
     splits: int  # of K, each a block of one cluster
 
     def count(self, problem: Problem) -> int:
-        return ceil_div(problem.m, self.tokens) * ceil_div(problem.n, self.rows) * self.splits
+        """Of the blocks to launch."""
+        return problem.most_bands(self.tokens) * ceil_div(problem.n, self.rows) * self.splits
 
     def used_tokens(self, problem: Problem) -> int:
-        """Of each tile, when M is shared out evenly."""
+        """Of each tile. M is shared out evenly, unless it is in groups."""
+        if problem.groups is not None:
+            return min(problem.m, self.tokens)
         return ceil_div(problem.m, ceil_div(problem.m, self.tokens))
 
     def teams(self, problem: Problem) -> int:
@@ -90,12 +93,12 @@ def ranked(problem: Problem, device: Device) -> list[tuple[float, Tiles]]:
     assert step is not None
     wide = problem.a.is_wide
     fewest = MIN_DIRECT_TOKENS if wide and problem.a.scale is not None else 16
-    suitable = _TOKENS[min(max(16, next_power_of_2(problem.m)), 128)]
+    suitable = _TOKENS[min(max(16, next_power_of_2(problem.routing.rows)), 128)]
     shapes = [shape for shape in _SHAPES if shape[0] in {max(fewest, tokens) for tokens in suitable}]
     options = (
         Tiles(*shape, splits) for shape in shapes for splits in _SPLITS if splits <= ceil_div(problem.k, STAGE_K)
     )
-    moved_bytes = (problem.a.data.bytes + problem.b.data.bytes) * (1 + (step == 32) / 32) + problem.out.bytes
+    moved_bytes = problem.operand_bytes * (1 + (step == 32) / 32) + problem.out.bytes
     memory = moved_bytes / device.rates.bandwidth_gb_s / 1e3 / _BANDWIDTH_SHARE
     return sorted(
         (_microseconds(problem, tiles, _STAGES[wide, step], memory, device) / 1e6, tiles) for tiles in options
@@ -103,7 +106,8 @@ def ranked(problem: Problem, device: Device) -> list[tuple[float, Tiles]]:
 
 
 def _microseconds(problem: Problem, tiles: Tiles, stage: _Stage, memory: float, device: Device) -> float:
-    mean = tiles.count(problem) / device.multiprocessors  # blocks on a multiprocessor
+    blocks = problem.routing.likely_bands(tiles.tokens) * ceil_div(problem.n, tiles.rows) * tiles.splits
+    mean = blocks / device.multiprocessors  # blocks on a multiprocessor
     most = math.ceil(mean / _SPLITS[tiles.splits])
     waves, tokens = ceil_div(most, tiles.blocks), tiles.used_tokens(problem)
     multiply = tiles.rows / 64 * (stage.rows + stage.products * tiles.tokens / 128) + stage.tokens * tiles.tokens / 128
@@ -118,5 +122,6 @@ def _microseconds(problem: Problem, tiles: Tiles, stage: _Stage, memory: float, 
     if stage is _STAGES[False, WHOLE]:  # the others, whose rivals are slower, were not measured
         fixed += most * _IDLE_TOKENS * (tiles.tokens - tokens) * tiles.rows / 128**2
         fixed += _UNEVEN if 1 < most < tiles.blocks else 0
-    factor = (_MANY_ROWS if problem.m > 128 else 1) * (_SPLIT_LINES if problem.b.data.strides[0] % STAGE_K else 1)
+    factor = _MANY_ROWS if problem.routing.rows > 128 else 1
+    factor *= _SPLIT_LINES if problem.b.data.strides[0] % STAGE_K else 1
     return factor * (fixed + math.pow(memory**_OVERLAP + busy**_OVERLAP, 1 / _OVERLAP))

@@ -42,7 +42,7 @@ class Design(ABC, Generic[_Tiles]):
 
 
 def _by_address(run: Run, device: torch.device) -> _Kernel:
-    """`run` takes the addresses of a and b, of their scales, of the bias and of the output, then the stream."""
+    """`run` takes the addresses of a and b, their scales, the bias or offsets and the output, then the stream."""
     current_stream = _vendor.stream_getter(device)
 
     def kernel(a: Tensor, a_scale: Tensor | None, b: Tensor, b_scale: Any, bias: Tensor | None, out: Tensor) -> None:
@@ -114,7 +114,8 @@ class _Rebased(Design[prefill_tiles.Tiles]):
     """The prefill kernel twice: at the FP8 rate for the rows that re-basing left unharmed, and then for the others."""
 
     def applies(self, problem: Problem, device: Device) -> bool:
-        return _rebased.refusal(problem) is None
+        # Re-basing a stack in the call would copy every weight, those that no row meets too.
+        return _rebased.refusal(problem) is None and (problem.groups is None or problem.b.norms_at is not None)
 
     def terms(self, problem: Problem) -> dict[str, Any]:
         return {"multiples": (1, 1, rebase.CODES), "rebases": True, "quantises": True}
@@ -143,7 +144,9 @@ class _Rebased(Design[prefill_tiles.Tiles]):
         def run(addresses: tuple[int, ...], stream: int) -> None:
             a, b, a_scale, b_scale, bias, out = addresses
             scratch = allocate()
-            x, shared_scales, scales, flags, weight, tops = passes(a, b, a_scale, b_scale, scratch.data_ptr(), stream)
+            x, shared_scales, scales, flags, weight, tops = passes(
+                a, b, a_scale, b_scale, bias, scratch.data_ptr(), stream
+            )
             unflagged((x, weight, shared_scales, tops, bias, out, flags), stream)
             flagged((x, b, scales, b_scale, bias, out, flags), stream)
 

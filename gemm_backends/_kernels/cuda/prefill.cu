@@ -5,6 +5,7 @@
 // next one is under way.
 //
 // ROWS can limit a launch to the bands of rows that have a flag, or to those that have none. See rebase_tokens.cu.
+// If GROUPED, a tile may reach into the next group's rows, and those are multiplied but never written.
 
 constexpr int kPrefetched = 3;  // stages of the weight asked of the L2 cache while the kernel in front ends
 constexpr int kRegisters = W_SPAN == 1 ? 240 : 232;  // of a multiplying thread. A fetching one has the rest.
@@ -26,10 +27,22 @@ inline __device__ void finish(const Arguments& a, const Finishing& with, const P
   } else {
     for_each(with.w, scale_total);
   }
-  if (a.bias || a.gain != 1) for_each(with.bias, [&](float sum, float, float bias) { return sum * a.gain + bias; });
+  if ((!GROUPED && a.bias) || a.gain != 1)
+    for_each(with.bias, [&](float sum, float, float bias) { return sum * a.gain + bias; });
 }
 
 #if IN_BOXES
+// The copy engine would not stop at the end of a group, so a warp copies such a box itself.
+inline __device__ void copy_box(const Arguments& a, const u8* staged, int row, int rows, int column) {
+  const int piece = threadIdx.x % 8;
+  u16* const first = static_cast<u16*>(a.out) + row * a.out_m_stride + column + 8 * piece;
+#pragma unroll 1
+  for (int i = threadIdx.x % 32 / 8; i < rows && column + 8 * piece < a.n; i += 4) {
+    *reinterpret_cast<uint4*>(first + i * a.out_m_stride) =
+        reinterpret_cast<const uint4*>(staged)[8 * i + (piece ^ i % 8)];
+  }
+}
+
 // Each warp sends its own rows, so that it waits for no other. Two boxes span its columns, and overlap if they must.
 inline __device__ void write(const Arguments& a, const Schedule& tile, Shared& shared, const Place& place,
                              const Sums& sums) {
@@ -51,7 +64,11 @@ inline __device__ void write(const Arguments& a, const Schedule& tile, Shared& s
     publish_box();
     __syncwarp();
     const int row = tile.row + 64 * half + place.warp % 4 * 16, column = tile.column + place.first_column + first;
-    if (elected()) send(a.boxes, row, 2 * column, staged);
+    if (GROUPED && row + 16 > tile.end_row()) {
+      copy_box(a, shared.boxes[place.warp], row, tile.end_row() - row, column);
+    } else if (elected()) {
+      send(a.boxes, row, 2 * column, staged);
+    }
   }
 }
 #else
@@ -62,7 +79,7 @@ inline __device__ void write(const Arguments& a, const Schedule& tile, Shared&, 
   auto for_each = [&](auto visit) {
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      const int row = tile.row + place.row + j / 2 * 64 + j % 2 * 8, count = row < a.m ? a.n - column : 0;
+      const int row = tile.row + place.row + j / 2 * 64 + j % 2 * 8, count = row < tile.end_row() ? a.n - column : 0;
       const i64 first = row * a.out_m_stride + column * across;
 #pragma unroll
       for (int i = 0; i < kSums / 2; i += 1 + IN_PAIRS) {
@@ -96,11 +113,11 @@ inline __device__ void multiply_tiles(const Arguments& a, Schedule tile, Shared&
   for (u32 parity = 0; tile.next(); parity ^= 1) {
     Sums sums = {};
 #pragma unroll(W_SPAN == 1 ? 1 : 4)
-    for (int left = a.stages(); left > 0; --left, turn.advance()) {
+    for (int left = GROUPED && tile.is_tail() ? 0 : a.stages(); left > 0; --left, turn.advance()) {
       shared.full[turn.slot].wait(turn.parity);
       add_stage(shared, turn.slot, first_tile, place, sums);
     }
-    if (needs_finishing(a)) {
+    if (needs_finishing(a) && !(GROUPED && tile.is_tail())) {
       shared.finishing_full.wait(parity);
       finish(a, shared.finishing, place, sums);
       shared.finishing_empty.arrive();
@@ -138,9 +155,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) prefill(const __grid_c
     if (threadIdx.x == 0) shared.finishing_full.init(kFetchers), shared.finishing_empty.init(kConsumers);
     Barrier::publish();
   }
-  if (Schedule first(a, false); fetcher == 0 && ROWS != kFlagged && first.next() && elected()) {
+  if (Schedule first(a, false); fetcher == 0 && ROWS != kFlagged && (GROUPED || first.next()) && elected()) {
     prefetch(a.x), prefetch(a.w);
-    for (int stage = 0; stage < min(a.stages(), kPrefetched); ++stage) {
+    for (int stage = 0; !GROUPED && stage < min(a.stages(), kPrefetched); ++stage) {
       prefetch(a.w, first.column + blockIdx.x % CLUSTER * kShare, stage * kStageK);
     }
   }

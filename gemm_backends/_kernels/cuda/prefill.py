@@ -12,7 +12,7 @@ from gemm_backends._kernels.cuda.prefill_tiles import ROWS, Rows, Tiles, is_alig
 from gemm_backends._problem import Problem
 
 FLAG_ROWS = 2
-_FILES = ("prefill_shared.cuh", "prefill_fetch.cuh", "prefill_multiply.cuh", "prefill.cu")
+_FILES = ("groups.cuh", "prefill_shared.cuh", "prefill_fetch.cuh", "prefill_multiply.cuh", "prefill.cu")
 _THREADS, _SHARED_BYTES = 384, 227 * 1024
 _BOX_ROWS = 16
 _BOXES_BYTES, _FINISHING_BYTES = 8 * _BOX_ROWS * 128, 2592  # in the kernel's `Shared`, with their barriers
@@ -30,6 +30,7 @@ def function(problem: Problem, tiles: Tiles, rows: Rows) -> source.Function:
     scale_bytes = 4 * STAGE_K // step * (ROWS + (tiles.columns if span == 1 else 16))
     room = _SHARED_BYTES - _BOXES_BYTES * sends_boxes(problem) - _FINISHING_BYTES
     constants = {
+        "GROUPED": problem.groups is not None,
         "WIDTH": tiles.width,
         "CLUSTER": tiles.cluster,
         "STAGES": room // (STAGE_K * (ROWS + tiles.columns) + scale_bytes + 16),
@@ -53,22 +54,23 @@ def function(problem: Problem, tiles: Tiles, rows: Rows) -> source.Function:
 
 
 def bind(problem: Problem, tiles: Tiles, rows: Rows, description: Device, device: torch.device) -> source.Run:
-    """It takes the addresses of a and b, of their scales, of the bias, of the output, and of any flags.
+    """It takes the addresses of a and b, of their scales, of the bias or the offsets, of the output, and of any flags.
 
     The operands' addresses and row strides must be multiples of 16 bytes. Raises RuntimeError if it cannot be loaded.
     """
     out, bias, sends = problem.out, problem.bias, sends_boxes(problem)
     boxes = [
         (problem.m, problem.k, problem.a.data.strides[0], ROWS),
-        (problem.n, problem.k, problem.b.data.strides[0], tiles.columns // tiles.cluster),
+        (source.tall_rows(problem.b.data), problem.k, problem.b.data.strides[0], tiles.columns // tiles.cluster),
         (problem.m, problem.n * out.dtype.itemsize, out.strides[0] * out.dtype.itemsize, _BOX_ROWS),
     ]
     constants = b"".join(source.scales_struct(operand, _step(problem)) for operand in (problem.a, problem.b))
     constants += struct.pack(
-        "3q4if",
+        "3q4if4x",
         *(*out.strides, bias.strides[1] if bias else 0, problem.m, problem.n, problem.k),
         *(source.WIDE_TYPES.index(bias.dtype) if bias else 0, problem.gain),
     )
+    constants += source.stack_struct(problem.b)
     blocks = tiles.clusters(problem, description) * tiles.cluster
     run = source.launch(function(problem, tiles, rows), device, blocks, constants, tiles.cluster, boxes[: 2 + sends])
     no_flags = (0,) * (rows == Rows.ALL)

@@ -10,9 +10,9 @@ inline __device__ void fetch_tiles(const Arguments& a, const Schedule& tile, int
   full.arrive_expecting(kTiles);
   fetch(x, a.x, tile.row, byte, full);
   if (CLUSTER > 1) {
-    fetch_for_all(w, a.w, tile.column + first, byte, full, CLUSTER);
+    fetch_for_all(w, a.w, tile.weight_row() + first, byte, full, CLUSTER);
   } else {
-    fetch(w, a.w, tile.column, byte, full);
+    fetch(w, a.w, tile.weight_row(), byte, full);
   }
 }
 
@@ -50,7 +50,7 @@ struct ScaleFetcher {
   }
 };
 
-inline __device__ bool needs_finishing(const Arguments& a) { return !W_SPAN || a.bias || a.gain != 1; }
+inline __device__ bool needs_finishing(const Arguments& a) { return !W_SPAN || (!GROUPED && a.bias) || a.gain != 1; }
 
 inline __device__ void fetch_finishing(const Arguments& a, const Schedule& tile, int own, Finishing& target) {
   bool moderate = true;
@@ -64,8 +64,8 @@ inline __device__ void fetch_finishing(const Arguments& a, const Schedule& tile,
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const int column = min(tile.column + own + i * kFetchers, a.n - 1);
-    w[i] = W_SPAN ? 1 : scale(a.w_scale, a.w_scales, column, a.n);
-    bias[i] = a.bias ? load_wide(a.bias, a.bias_type, column * a.bias_stride) : 0;
+    w[i] = W_SPAN ? 1 : scale(tile.weight_scales(), a.w_scales, column, a.n);
+    bias[i] = !GROUPED && a.bias ? load_wide(a.bias, a.bias_type, column * a.bias_stride) : 0;
   }
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
@@ -84,12 +84,12 @@ inline __device__ void fetch_stages(const Arguments& a, Schedule tile, Shared& s
   const int span = W_SPAN == 1 ? own : kFetchers - 1 - own, place = kept(W_SPAN == 1 ? column_place(own) : span);
   const int stages = uniform(ALONG_K || warp == 0 ? a.stages() : 0);
   Turn turn;
-  for (u32 parity = 0; tile.next(); parity ^= 1) {
+  for (u32 parity = 0; tile.next() && !(GROUPED && tile.is_tail()); parity ^= 1) {
     ScaleFetcher<X_STEPS, X_E8M0, X_PACKED> x{a.x_scales.of_row(a.x_scale, tile.row + own, a.m)};
     ScaleFetcher<W_STEPS, W_E8M0, W_PACKED> w[2];
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      w[i].source = a.w_scales.of_row(a.w_scale, tile.column + (span + i * kFetchers) * W_SPAN, a.n);
+      w[i].source = a.w_scales.of_row(tile.weight_scales(), tile.column + (span + i * kFetchers) * W_SPAN, a.n);
     }
 #pragma unroll 1
     for (int stage = 0; stage < stages; ++stage, turn.advance()) {

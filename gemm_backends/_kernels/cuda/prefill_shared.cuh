@@ -21,13 +21,14 @@ struct Arguments {
 #if IN_BOXES
   TensorMap boxes;
 #endif
-  const void *x_scale, *w_scale, *bias;
+  const void *x_scale, *w_scale, *bias;  // if GROUPED, the last is the offsets
   void* out;
   const u8* flags;  // one for every FLAG_ROWS rows
   Scales x_scales, w_scales;
   i64 out_m_stride, out_n_stride, bias_stride;
   int m, n, k, bias_type;
   float gain;
+  Stack stack;
 
   __device__ int stages() const { return (k - 1) / kStageK + 1; }
   __device__ int flag_count() const { return (m - 1) / FLAG_ROWS + 1; }
@@ -67,34 +68,72 @@ struct Turn {
 // A block's tiles, one after another. Every warp keeps its own copy, and all that they know of a tile is here.
 //
 // A cluster takes a band of rows, whose blocks share the weight. Tiles run down a stripe of bands before they move on
-// to the next columns, so that those under way at one time need few rows of either operand.
+// to the next columns, so that those under way at one time need few rows of either operand. If GROUPED, one group's
+// tiles follow another's, and its bands begin at its own first row.
 struct Schedule {
   static constexpr int kBand = CLUSTER * kRows, kStripe = 2048 / kBand;
   const Arguments& a;
   const bool any_flag;
-  int index = int(blockIdx.x / CLUSTER) - int(gridDim.x / CLUSTER);
+  int index = int(blockIdx.x / CLUSTER) - int(gridDim.x / CLUSTER);  // among the group's tiles
   int row, column;
 
   __device__ Schedule(const Arguments& a, bool any_flag) : a(a), any_flag(any_flag) {}
 
+#if GROUPED
+  Group group = {-1, 0, 0};
+
+  __device__ int end_row() const { return group.end; }
+  __device__ bool is_tail() const { return a.stack.is_tail(group.index); }
+  __device__ int weight_row() const { return group.index * a.stack.rows + column; }
+  __device__ const void* weight_scales() const { return a.stack.scales(a.w_scale, group.index); }
+
+  __device__ bool next() {
+    const u32 across = (a.n - 1) / kColumns + 1;
+    while (true) {
+      index += gridDim.x / CLUSTER;
+#pragma unroll 1
+      while (index >= group.bands(kBand) * across) {
+        if (is_tail()) return false;
+        index -= group.bands(kBand) * across;
+        group = a.stack.group(a.bias, a.m, group.index + 1, group.end);
+      }
+      const int first = group.start + move(group.bands(kBand), across) * kBand;
+      row += group.start;
+      // A group may begin among the rows of a flag, and its bands then reach into one more.
+      const int last = (min(first + kBand, group.end) - 1) / FLAG_ROWS;
+      if (ROWS == kAll || (!is_tail() && is_flagged(first / FLAG_ROWS, last)) == (ROWS == kFlagged)) return true;
+    }
+  }
+#else
+  __device__ int end_row() const { return a.m; }
+  __device__ bool is_tail() const { return false; }
+  __device__ int weight_row() const { return column; }
+  __device__ const void* weight_scales() const { return a.w_scale; }
+
   __device__ bool next() {
     const u32 down = (a.m - 1) / kBand + 1, across = (a.n - 1) / kColumns + 1;
     while ((index += gridDim.x / CLUSTER) < down * across) {
-      const u32 top = index / (kStripe * across) * kStripe, height = min(kStripe, down - top);
-      const u32 place = index - top * across, band = top + place % height;
-      row = band * kBand + blockIdx.x % CLUSTER * kRows, column = place / height * kColumns;
-      if (ROWS == kAll || is_flagged(band) == (ROWS == kFlagged)) return true;
+      const int band = move(down, across);
+      if (ROWS == kAll || is_flagged(band * (kBand / FLAG_ROWS), a.flag_count() - 1) == (ROWS == kFlagged)) return true;
     }
     return false;
   }
+#endif
 
-  __device__ bool is_flagged(int band) const {
+  // To tile `index` of these many. Returns its band.
+  __device__ u32 move(u32 down, u32 across) {
+    const u32 top = index / (kStripe * across) * kStripe, height = min(kStripe, down - top);
+    const u32 place = index - top * across, band = top + place % height;
+    row = band * kBand + blockIdx.x % CLUSTER * kRows, column = place / height * kColumns;
+    return band;
+  }
+
+  __device__ bool is_flagged(int first, int last) const {
     if (!any_flag) return false;
     bool found = false;
 #pragma unroll
-    for (int i = 0; i < kBand / FLAG_ROWS; i += 32) {
-      found |= a.flags[min(band * (kBand / FLAG_ROWS) + i + int(threadIdx.x % 32), a.flag_count() - 1)];
-    }
+    for (int i = 0; i < kBand / FLAG_ROWS + GROUPED; i += 32)
+      found |= a.flags[min(first + i + int(threadIdx.x % 32), last)];
     return __any_sync(~0u, found);
   }
 };

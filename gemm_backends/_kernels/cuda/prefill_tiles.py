@@ -25,6 +25,7 @@ _CLUSTERS = {2: 1.0, 1: 1.02}
 _THROTTLING = 0.238  # with every multiprocessor busy, the power cap lowers the clock
 _HALF_EMPTY = 1.04  # the last clusters have a block with no rows
 _FEW_ROWS = 1.25  # a guess, for less than one tile of rows: those outside a tensor are slow to fetch
+_SMALL_GROUPS, _SMALL_GROUP_ROWS = 2, 32  # not measured: it leaves such groups to the decode kernel
 _SPLIT_LINES = 1.15  # the weight's rows start inside cache lines
 _AGAINST_FAST_SUMS = 1.08  # what the library gains from precision="fast", which its figures leave out
 _LAUNCH, _FINISH = 2.94, 2.17
@@ -50,8 +51,8 @@ class Tiles(NamedTuple):
         return self.columns // 2
 
     def count(self, problem: Problem) -> int:
-        """Of the clusters' tiles."""
-        return ceil_div(problem.m, ROWS * self.cluster) * ceil_div(problem.n, self.columns)
+        """Of the clusters' tiles, at most."""
+        return problem.most_bands(ROWS * self.cluster) * ceil_div(problem.n, self.columns)
 
     def clusters(self, problem: Problem, device: Device) -> int:
         return min(self.count(problem), device.multiprocessors // self.cluster)
@@ -85,18 +86,20 @@ def ranked(problem: Problem, rows: Rows, device: Device) -> list[tuple[float, Ti
 
 
 def _microseconds(problem: Problem, tiles: Tiles, rows: Rows, device: Device) -> float:
-    step, down, share = scale_step(problem), ceil_div(problem.m, ROWS), tiles.columns / max(COLUMNS)
+    step, down, share = scale_step(problem), problem.routing.likely_bands(ROWS), tiles.columns / max(COLUMNS)
     assert step is not None
-    waves = ceil_div(tiles.count(problem), tiles.clusters(problem, device))
+    count = problem.routing.likely_bands(ROWS * tiles.cluster) * ceil_div(problem.n, tiles.columns)
+    waves = ceil_div(count, tiles.clusters(problem, device))
     busy = down * ceil_div(problem.n, tiles.columns) / (waves * device.multiprocessors)
     fixed, by_columns = _STAGES[step, tiles.span(problem, rows) == 1]
     stage = (fixed + by_columns * share) * (1 + _THROTTLING * busy) * _CLUSTERS[tiles.cluster]
-    stage *= _HALF_EMPTY if down % tiles.cluster else 1
+    stage *= _HALF_EMPTY if down % tiles.cluster and problem.groups is None else 1
     stage *= _FEW_ROWS if problem.m < ROWS else 1
     stage *= _SPLIT_LINES if problem.b.data.strides[0] % STAGE_K else 1
     stage *= _AGAINST_FAST_SUMS if (step, problem.precision) == (WHOLE, "fast") else 1
     finish = _FINISH * share * (1 if sends_boxes(problem) else _UNSTAGED * (1 + problem.accumulate))
     arithmetic = waves * (finish + stage * ceil_div(problem.k, STAGE_K))
-    moved_bytes = problem.a.data.bytes + problem.b.data.bytes + problem.out.bytes
+    moved_bytes = problem.operand_bytes + problem.out.bytes
     memory = moved_bytes / device.rates.bandwidth_gb_s / 1e3 / _BANDWIDTH_SHARE
-    return _LAUNCH + math.pow(arithmetic**_OVERLAP + memory**_OVERLAP, 1 / _OVERLAP)
+    factor = _SMALL_GROUPS if problem.groups and problem.routing.rows <= _SMALL_GROUP_ROWS else 1
+    return _LAUNCH + factor * math.pow(arithmetic**_OVERLAP + memory**_OVERLAP, 1 / _OVERLAP)

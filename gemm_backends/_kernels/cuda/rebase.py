@@ -61,15 +61,16 @@ def most_blocks(problem: Problem) -> int:
     return ceil_div(problem.n, _STRIP) * ceil_div(problem.k, _SPAN)
 
 
-def _text(dtype: torch.dtype, file: str, **constants: float) -> str:
+def _text(dtype: torch.dtype, *files: str, **constants: float) -> str:
     shared = {"E5M2": dtype == torch.float8_e5m2, "MAX_SHIFT": _rebased.MAX_SHIFT}
-    return source.assemble({**shared, **constants}, "", "rebase.cuh", file)
+    return source.assemble({**shared, **constants}, "", "rebase.cuh", *files)
 
 
-def tokens_function(dtype: torch.dtype, k: int) -> source.Function:
+def tokens_function(dtype: torch.dtype, k: int, grouped: bool = False) -> source.Function:
     wide, threads = dtype in source.WIDE_TYPES, _MAX_THREADS // (2 if 2 * k <= _MAX_THREADS * CODES else 1)
     text = _text(
-        *(dtype, "rebase_tokens.cu"),
+        *(dtype, "groups.cuh", "rebase_tokens.cu"),
+        GROUPED=grouped,
         THREADS=threads,
         ROWS=FLAG_ROWS,
         X_WIDE=wide,
@@ -93,28 +94,32 @@ def weight_functions(problem: Problem) -> list[tuple[source.Function, int]]:
     ]
 
 
-def bind(problem: Problem, device: torch.device) -> Callable[[int, int, int, int, int, int], tuple[int, ...]]:
-    """A function of the addresses of a and b, of their scales and of the `Scratch`, and of a stream.
+def bind(problem: Problem, device: torch.device) -> Callable[..., tuple[int, ...]]:
+    """A function of the addresses of a and b, of their scales, of any offsets and of the `Scratch`, and of a stream.
 
     It returns the addresses of `Scratch`'s first six. Raises RuntimeError if a kernel cannot be loaded.
     """
 
-    def launch(function: source.Function, blocks: int, operand: Operand) -> source.Run:
+    def launch(function: source.Function, blocks: int, operand: Operand, first: bytes = b"") -> source.Run:
         sizes = struct.pack("q2i", operand.data.strides[0] * operand.data.dtype.itemsize, *operand.data.shape)
-        return source.launch(function, device, blocks, source.scales_struct(operand, 32) + sizes)
+        return source.launch(function, device, blocks, first + source.scales_struct(operand, 32) + sizes)
 
-    *offsets, _ = Scratch.of(problem)
-    norms_at = problem.b.norms_at
+    *places, _ = Scratch.of(problem)
+    norms_at, grouped = problem.b.norms_at, problem.groups is not None
     weight_passes = [launch(*each, problem.b) for each in weight_functions(problem) if norms_at is None]
-    tokens_pass = launch(tokens_function(problem.a.data.dtype, problem.k), ceil_div(problem.m, FLAG_ROWS), problem.a)
+    tokens_pass = launch(
+        *(tokens_function(problem.a.data.dtype, problem.k, grouped), ceil_div(problem.m, FLAG_ROWS), problem.a),
+        source.stack_struct(problem.b) if grouped else b"",
+    )
 
-    def run(a: int, b: int, a_scale: int, b_scale: int, scratch: int, stream: int) -> tuple[int, ...]:
-        x, shared_scales, scales, flags, weight, tops, norms, sums = [scratch + offset for offset in offsets]
+    def run(a: int, b: int, a_scale: int, b_scale: int, offsets: int, scratch: int, stream: int) -> tuple[int, ...]:
+        x, shared_scales, scales, flags, weight, tops, norms, sums = [scratch + place for place in places]
         if norms_at is not None:
             weight, tops, norms = b, b_scale, b_scale + norms_at
         for weight_pass in weight_passes:
             weight_pass((b, b_scale, weight, tops, norms, sums), stream)
-        tokens_pass((a, a_scale, norms, x, shared_scales, scales, flags), stream)
+        addresses = (a, a_scale, norms, x, shared_scales, scales, flags)
+        tokens_pass((*addresses, offsets) if grouped else addresses, stream)
         return x, shared_scales, scales, flags, weight, tops
 
     return run

@@ -2,7 +2,7 @@
 //
 // The result is MXFP8 too, with the shared scales once more in float32. A block takes ROWS whole rows. If any of them
 // would be harmed, it sets its flag and writes them all as they were. If X_WIDE, the input is quantised first, just as
-// `quantize` would.
+// `quantize` would. If GROUPED, each row is checked against its own group's weight, and the tail is left out.
 
 constexpr int kSpan = THREADS * kCodes;  // of a row, for the block at one time
 constexpr int kLoads = !X_WIDE ? 1 : X_TYPE == kFloat32 ? 4 : 2;
@@ -13,6 +13,10 @@ struct Arguments {
   uint4* codes;
   float* shared_scales;
   u8 *scales_out, *flags;
+#if GROUPED
+  const int* offsets;
+  Stack stack;
+#endif
   Scales scales;
   i64 x_stride;  // in bytes
   int m, k;
@@ -59,11 +63,20 @@ inline __device__ void share_scale(Codes& codes, u32& scale, const float (&norms
   error += lost * unit, size += squares * unit * unit, scale = top;
 }
 
+inline __device__ void unpack_norms(const Words<2>& words, float (&norms)[kCodes]) {
+#pragma unroll
+  for (int i = 0; i < kCodes; i += 2) {
+    const float2 both = unpack(kBfloat16, words.at[i / 2]);
+    norms[i] = both.x, norms[i + 1] = both.y;
+  }
+}
+
 // Each row's error and size, then the square of the weight's loss.
 using Totals = float[2 * ROWS + 1];
 
+// `last_norms` are those of the last row's weight.
 template <bool kShares>
-inline __device__ void write_rows(const Arguments& a, Totals& totals) {
+inline __device__ void write_rows(const Arguments& a, const u32* last_norms, Totals& totals) {
 #pragma unroll 1
   for (int first = uniform(threadIdx.x * kCodes); first < a.k; first += kSpan) {
     const u32 start = first + threadIdx.x % 32 * kCodes;
@@ -78,16 +91,18 @@ inline __device__ void write_rows(const Arguments& a, Totals& totals) {
         if (start + kSpan < a.k) prefetch(a.source(i, start + kSpan));
       }
       if (kShares) norm_words.load(a.norms + start / 2);
-      if (kShares && start % 128 == 0) totals[2 * ROWS] += load_wide(a.norms, kBfloat16, a.length() + start / 128);
+      // Only `prepare` re-bases a stack, and it has checked each weight's loss.
+      if (kShares && !GROUPED && start % 128 == 0)
+        totals[2 * ROWS] += load_wide(a.norms, kBfloat16, a.length() + start / 128);
     }
     float norms[kCodes];
-#pragma unroll
-    for (int i = 0; i < kCodes; i += 2) {
-      const float2 both = unpack(kBfloat16, norm_words.at[i / 2]);
-      norms[i] = both.x, norms[i + 1] = both.y;
-    }
+    unpack_norms(norm_words, norms);
 #pragma unroll
     for (int i = 0; i < ROWS; ++i) {
+      if (GROUPED && kShares && i == ROWS - 1 && last_norms != a.norms && start < a.k) {
+        norm_words.load(last_norms + start / 2);
+        unpack_norms(norm_words, norms);
+      }
       Codes codes = as_codes(loaded[i], scales[i]);
       if (kShares) share_scale(codes, scales[i], norms, totals[2 * i], totals[2 * i + 1]);
       if (start >= a.k) continue;
@@ -114,16 +129,38 @@ inline __device__ bool is_any_row_harmed(const Totals& totals) {
   return __any_sync(~0u, !(error <= MAX_ROW_LOSS * sqrtf(size) && size <= 0x1p127f && sqrtf(loss) <= MAX_WEIGHT_LOSS));
 }
 
+inline __device__ void rebase_rows(const Arguments& a, const u32* last_norms) {
+  Totals totals = {};
+  write_rows<true>(a, last_norms, totals);
+  const bool harmed = is_any_row_harmed(totals);
+  if (threadIdx.x == 0) a.flags[a.row(0) / ROWS] = harmed;
+  if (harmed) write_rows<false>(a, last_norms, totals);
+}
+
+#if GROUPED
+inline __device__ void rebase_grouped_rows(Arguments a) {
+  static_assert(ROWS == 2, "no row may lie between the first and the last");
+  const int first = a.stack.group_of_row(a.offsets, a.row(0)), last = a.stack.group_of_row(a.offsets, a.row(1));
+  if (a.stack.is_tail(first)) {
+    if (threadIdx.x == 0) a.flags[a.row(0) / ROWS] = 0;
+    return;
+  }
+  if (a.stack.is_tail(last)) a.m = a.row(0) + 1;
+  const auto* last_norms = static_cast<const u32*>(a.stack.scales(a.norms, a.stack.is_tail(last) ? first : last));
+  a.norms = static_cast<const u32*>(a.stack.scales(a.norms, first));
+  rebase_rows(a, last_norms);
+}
+#endif
+
 extern "C" __global__ void __launch_bounds__(THREADS, (kLoads == 4 ? 768 : 1024) / THREADS)
     rebase_tokens(const __grid_constant__ Arguments a) {
   let_next_kernel_start();
 #pragma unroll
   for (int i = 0; i < ROWS; ++i) prefetch(a.source(i, min(int(threadIdx.x) * kCodes, a.k - kCodes)));
   wait_for_previous_kernel();
-
-  Totals totals = {};
-  write_rows<true>(a, totals);
-  const bool harmed = is_any_row_harmed(totals);
-  if (threadIdx.x == 0) a.flags[a.row(0) / ROWS] = harmed;
-  if (harmed) write_rows<false>(a, totals);
+#if GROUPED
+  rebase_grouped_rows(a);
+#else
+  rebase_rows(a, a.norms);
+#endif
 }

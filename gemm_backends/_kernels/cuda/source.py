@@ -11,7 +11,7 @@ import torch
 from gemm_backends import _nvrtc
 from gemm_backends._blocks import WHOLE, ceil_div
 from gemm_backends._kernels.tiles import scale_walk
-from gemm_backends._problem import Operand
+from gemm_backends._problem import Matrix, Operand
 
 if TYPE_CHECKING:
     from gemm_backends import _native
@@ -108,6 +108,19 @@ def is_packed(operand: Operand, k: int) -> bool:
 def steps_per_block(operand: Operand, step: int) -> int:
     block_k = scale_walk(operand, 1).block_k
     return 2**31 - 1 if block_k == WHOLE else block_k // step
+
+
+def tall_rows(data: Matrix) -> int:
+    """From a stack's first row to its last."""
+    return ((data.groups or 1) - 1) * (data.group_stride // data.strides[0]) + data.shape[0]
+
+
+def stack_struct(weight: Operand) -> bytes:
+    """The `Stack` of groups.cuh."""
+    data, scale = weight.data, weight.scale
+    assert scale is not None  # the weight is always FP8
+    scale_bytes = scale.group_stride * scale.dtype.itemsize
+    return struct.pack("q2i", scale_bytes, data.groups or 1, data.group_stride // data.strides[0])
 
 
 def scales_struct(operand: Operand, step: int) -> bytes:
