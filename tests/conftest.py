@@ -77,11 +77,11 @@ def command(monkeypatch, capsys):
 def emulate(monkeypatch, need):
     """A function from an architecture to a `Machine`, as which the CPU then passes."""
 
-    def start(architecture, *, triton=True, fresh=True):
+    def start(architecture, *, triton=True, fresh=True, cuda=False):
         if triton and HAS_GPU:
             pytest.skip("Triton's interpreter is off where there is a GPU")
         need(CAN_EMULATE or not triton, "Triton 3.6 or later, to emulate a GPU")
-        return machines.Machine(architecture, monkeypatch, triton, fresh)
+        return machines.Machine(architecture, monkeypatch, triton, fresh, cuda)
 
     yield start
     machines.forget()
@@ -151,6 +151,17 @@ def hopper(any_gpu):
     return any_gpu
 
 
+@pytest.fixture(params=[pytest.param(_GPU, marks=_GPU_MARKS)])
+def hopper_kernels(request, emulate):
+    """A device on which the `hopper` backend runs: a real sm_90, or an emulated one that runs its kernels' text."""
+    if not HAS_GPU:
+        emulate(request.param, fresh=False, cuda=True)
+        return "cpu"
+    if _device.describe("cuda").architecture != "sm_90":
+        pytest.skip("needs sm_90")
+    return "cuda"
+
+
 @dataclasses.dataclass
 class Target:
     """A device with one backend pinned, so that a fallback cannot pass for it. None lets the planner choose."""
@@ -200,7 +211,7 @@ def _targets(config):
             yield place, "widen", ("mxfp8",)
         if recipes and (place == "cuda" or place == "gfx942"):
             yield place, "rebase", ("mxfp8",)
-        if (place, architecture) == ("cuda", "sm_90"):  # CUDA kernels cannot be emulated
+        if (place, architecture) == ("cuda", "sm_90"):  # too many kernels to compile for the CPU
             yield from ((place, backend, RECIPES) for backend in ("hopper", "hopper.prefill"))
             yield place, "hopper.rebased", ("mxfp8",)
         if everything:

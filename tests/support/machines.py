@@ -9,6 +9,8 @@ import tempfile
 from pathlib import Path
 
 from gemm_backends import _cache, _device, _vendor
+from gemm_backends._kernels.cuda import source as cuda_source
+from support import cuda_emulator
 from support.oracle import E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ
 
 # Each architecture with a vendor library, and the recipes that the library's backend must run there.
@@ -47,11 +49,12 @@ def stand_in_path(library):
     return path
 
 
-def _describer(has_triton):
+def _describer(has_triton, has_cuda):
     def describe(device, limits, not_now=None, real=_device._describe_real):
         if device.type != "cpu":
             return real(device, limits, not_now)
-        return dataclasses.replace(real.__wrapped__(device, limits, not_now), has_triton=has_triton)
+        found = real.__wrapped__(device, limits, not_now)
+        return dataclasses.replace(found, has_triton=has_triton, lacks_nvrtc=None if has_cuda else found.lacks_nvrtc)
 
     return functools.cache(describe)
 
@@ -62,7 +65,7 @@ _describers = {}
 class Machine:
     """Makes CPU tensors pass for a GPU's. A test sets `stream`, and the stand-in's variables as items."""
 
-    def __init__(self, architecture, monkeypatch, has_triton, fresh):
+    def __init__(self, architecture, monkeypatch, has_triton, fresh, has_cuda=False):
         """Unless `fresh`, routes that passed their known-answer check in an earlier test are not checked again."""
         self.architecture, self.library, self.stream = architecture, library_of(architecture), 0
         self._stand_in = ctypes.CDLL(str(stand_in_path(self.library)))
@@ -78,13 +81,15 @@ class Machine:
         on_cpu(_device, "identify", lambda: (architecture, architecture, 4))
         on_cpu(_vendor, "capturing", lambda: bool(self["capturing"]))
         on_cpu(_vendor, "stream_getter", lambda: lambda: self.stream)
-        describe = _describer(has_triton)
+        describe = _describer(has_triton, has_cuda)
         monkeypatch.setattr(
             _device,
             "_describe_real",
-            describe if fresh else _describers.setdefault((architecture, has_triton), describe),
+            describe if fresh else _describers.setdefault((architecture, has_triton, has_cuda), describe),
         )
         monkeypatch.setattr(_vendor, "library_path", stand_in_path)
+        if has_cuda:
+            monkeypatch.setattr(cuda_source, "launch", cuda_emulator.launch)
         forget()
 
     def __getitem__(self, name):
