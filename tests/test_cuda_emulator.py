@@ -28,15 +28,18 @@ def check(route, device):
         bits(a.scale)[-1, ::4], bits(w.data)[:, torch.arange(k) % 128 < 32] = 160, 0
     out = poison((m, n), bias.bfloat16())
     problem = gb.explain_matmul(a, w.T, bias=bias, out=out, backend="hopper").adapted
-    DESIGNS[route].bind(problem, tiles, _device.describe(device), out.device)(
-        a.data, a.scale, w.data, w.scale, bias, out
-    )
+    kernel = DESIGNS[route].bind(problem, tiles, _device.describe(device), out.device)
+    kernel(a.data, a.scale, w.data, w.scale, bias, out)
     assert_product(out, a, w.T, bias)
 
 
 @pytest.mark.parametrize("route", CASES)
 def test_each_route_is_right(hopper_kernels, route):
     check(route, hopper_kernels)
+
+
+def test_a_weight_is_prepared_as_for_a_real_card(hopper_kernels):
+    assert gb.prepare(pair(1, 264, 400, "mxfp8", hopper_kernels)[1])._prepared.rounded
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ using Four = float __attribute__((vector_size(16)));
 
 // A shared address is a block's rank above an offset into its window, of which the system keeps the start.
 constexpr u32 kRankShift = 24, kWindow = 256 << 10, kReserved = 1024, kMaxShared = 227 << 10, kMaxStatic = 48 << 10;
-constexpr u32 kStack = 256 << 10, kInFlight = 0x7FC0DEAD, kMaxEvents = 20'000'000;
+constexpr u32 kStack = 256 << 10, kInFlight = 0x7FC0DEAD, kMaxEvents = 20'000'000, kLongStall = 1 << 20;
 
 struct Map {
   u8* base;
@@ -117,7 +117,7 @@ u32 draw(u32 bound) {
   random_state = random_state * 6364136223846793005 + 1442695040888963407;
   return (random_state >> 32) * bound >> 32;
 }
-u64 later() { return now + 1 + draw(16 << draw(12)); }
+u64 later() { return now + 1 + draw(16 << draw(18)); }
 u32 lane() { return self->index % 32; }
 
 // A warp's ready lanes run back to back, in any order. Kernels rely on one not falling a whole phase behind another.
@@ -134,7 +134,10 @@ void take_turn(Warp& warp) {
 void wake(Thread& thread) {
   Warp& warp = *thread.warp;
   if (!warp.slowness || !draw(64)) warp.slowness = 4 << draw(9);
-  if (!warp.ready) events.emplace(now + 1 + draw(warp.slowness), [&warp] { take_turn(warp); });
+  if (!warp.ready) {
+    const u32 delay = draw(draw(48) ? warp.slowness : kLongStall);
+    events.emplace(now + 1 + delay, [&warp] { take_turn(warp); });
+  }
   warp.ready |= 1u << thread.index % 32, thread.waits_for = nullptr;
 }
 
@@ -325,10 +328,11 @@ void report_deadlock() {
   const u32 count = blockDim.x, warps_each = (count + 31) / 32;
   while (fiber_count < size * count) add_fiber();
   blocks.assign(size, {}), warps.assign(size * warps_each, {}), threads.assign(size * count, {});
-  events.clear(), cluster = {size * count}, now = 0;
+  events.clear(), cluster = {size * count};
   for (u32 rank = 0; rank < size; ++rank) {
     blocks[rank] = {first + rank, rank, kReserved + shared_bytes, windows[rank], {count}};
     memset(windows[rank], 0xFF, kWindow);
+    now = draw(16 << draw(18));  // the block's start
     for (u32 i = 0; i < count; ++i) {
       Warp& warp = warps[rank * warps_each + i / 32];
       Thread& thread = threads[rank * count + i] = {&blocks[rank], &warp, i};

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from gemm_backends import _cache, _device, _vendor
 from gemm_backends._kernels.cuda import source as cuda_source
+from gemm_backends.backends._hopper import HopperBackend
 from support import cuda_emulator
 from support.oracle import E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ
 
@@ -59,6 +60,11 @@ def _describer(has_triton, has_cuda):
     return functools.cache(describe)
 
 
+def _routes_of_a_whole_card(backend, problem, device, routes=HopperBackend.routes):
+    """Other backends' times ignore the few multiprocessors, so `hopper` would never be chosen, or prepared for."""
+    return routes(backend, problem, dataclasses.replace(device, multiprocessors=device.rates.multiprocessors))
+
+
 _describers = {}
 
 
@@ -90,6 +96,7 @@ class Machine:
         monkeypatch.setattr(_vendor, "library_path", stand_in_path)
         if has_cuda:
             monkeypatch.setattr(cuda_source, "launch", cuda_emulator.launch)
+            monkeypatch.setattr(HopperBackend, "routes", _routes_of_a_whole_card)
         forget()
 
     def __getitem__(self, name):
