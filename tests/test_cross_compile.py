@@ -34,11 +34,13 @@ INSTRUCTIONS = {
     "gfx1250": (None,) * 5,
 }
 EVERY_KERNEL_ON = ("gfx942", "gfx950", "sm_80", "sm_89", "sm_100", "sm_120")
-SAMPLE = ("blockwise", "decode", "cast")  # for the others
+SAMPLE = ("blockwise", "decode", "grouped", "cast")  # for the others
 KINDS = {
     "rowwise": 0,
     "blockwise": 0,
     "mxfp8": 0,
+    "grouped": 0,
+    "grouped decode": 0,
     "decode": 1,
     "foreign": 2,
     "rebase": 2,

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import itertools
+import re
 import subprocess
 
 import pytest
@@ -168,7 +169,8 @@ def test_each_shape_compiles_with_its_products_overlapped(cache, need, shape):
         for problem, dtype in ((mxfp8, BF16), (blockwise, F16))
     )
     prepared = gb.explain(128, 256, 512, "mxfp8", prepared=True, **options).problem
-    for problem in (mxfp8, prepared, widen_tokens.widened(mxfp8), rowwise, blockwise, *wide):
+    grouped = gb.explain(128, 256, 512, "blockwise", groups=4, **options).problem
+    for problem in (mxfp8, prepared, grouped, widen_tokens.widened(mxfp8), rowwise, blockwise, *wide):
         variant = decode.Variant.of(problem, Tiles(*shape, 1))
         code = disassembled(variant.function(), cache, need)
         assert variant.stages >= 4 and code.count("gsb0, 0x0") < code.count("GMMA."), variant
@@ -182,16 +184,30 @@ def test_the_prefill_kernel_compiles_with_its_products_overlapped(cache, need, c
     unflagged, flagged = DESIGNS["rebased"].parts(problem("mxfp8"))
     added = dataclasses.replace(problem(("1x128", "1x128"), a_dtype=E5M2, out_dtype=F32), accumulate=True)
     kinds = [(problem("rowwise"), Rows.ALL), (problem("blockwise"), Rows.ALL), (added, Rows.ALL)]
+    stacked = DESIGNS["rebased"].parts(problem("mxfp8", groups=4, prepared=True))
+    kinds += [(problem("blockwise", groups=4), Rows.ALL), (stacked[0], Rows.UNFLAGGED), (stacked[1], Rows.FLAGGED)]
     for each, rows in (*kinds, (unflagged, Rows.UNFLAGGED), (flagged, Rows.FLAGGED)):
         code = disassembled(prefill.function(each, prefill_tiles.Tiles(columns, cluster), rows), cache, need)
         assert code.count("GMMA.") == code.count("gsb0, 0x0") * (1 if rows == Rows.FLAGGED else 4) > 0
+
+
+def test_grouped_kernels_read_no_offset_before_the_kernel_in_front_has_ended(cache, need):
+    """The emulator runs one launch at a time, so it cannot see this. A load of constant data may be moved anywhere."""
+    problem = gb.explain(512, 512, 512, "blockwise", device="sm_90", backend="hopper", groups=4).problem
+    for function in (
+        decode.Variant.of(problem, Tiles(16, 64, 3, 1)).function(),
+        prefill.function(problem, prefill_tiles.Tiles(256, 2), Rows.ALL),
+        rebase.tokens_function(E4M3, 512, True),
+    ):
+        before, after = disassembled(function, cache, need).split("ACQBULK", 1)
+        assert not re.search(r"\bLDG?\.E", before) and "LDG.E" in after and not re.search(r"LDG\S*CONSTANT", after)
 
 
 @pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
 def test_the_passes_compile(cache, dtype):
     weight = rebase.weight_functions(gb.explain(8, 8, 64, "mxfp8", device="sm_90", b_dtype=dtype).problem)[0][0]
     tokens = (rebase.tokens_function(given, 4096) for given in (dtype, BF16 if dtype == E4M3 else F32))
-    for function in (widen_tokens.function(dtype), weight, *tokens):
+    for function in (widen_tokens.function(dtype), weight, *tokens, rebase.tokens_function(dtype, 4096, True)):
         assert _nvrtc.cubin(function.text).startswith(b"\x7fELF")
 
 

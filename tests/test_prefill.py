@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 from support.chains import assert_chain_repeats
-from support.operands import bits, pair, poison, randn, rebuilt, relaid
+from support.operands import bits, framed, pair, randn, rebuilt, relaid
 from support.oracle import E4M3, E5M2, E8M0, assert_product, assert_same, quantise
 
 import gemm_backends as gb
@@ -29,13 +29,6 @@ def run_tiles(route, tiles, a, w, out, bias=None, accumulate=False):
     kernel = DESIGNS[route].bind(plan.adapted, tiles, description, out.device)
     kernel(a.data, a.scale, held.data, held.scale, bias, out)
     return out
-
-
-def framed(m, n, dtype, device):
-    """An output inside a larger poisoned one, and a check that nothing else was written."""
-    frame = poison((m + 2, n + 16), torch.empty(0, dtype=dtype, device=device))
-    out = frame[1:-1, 8:-8]
-    return out, lambda: int(frame.isnan().sum()) == frame.numel() - out.numel()
 
 
 @pytest.mark.parametrize("columns", prefill_tiles.COLUMNS)

@@ -13,11 +13,11 @@ from gemm_backends._kernels.codec import codec_of, decode, scale_value
 from gemm_backends._kernels.grid import block_of, offsets, span, tiles_along, within
 from gemm_backends._kernels.groups import find_group
 from gemm_backends._kernels.sums import outer, promoted, row_scales, scale_total, striped, write
-from gemm_backends._kernels.tiles import GemmTiles, next_power_of_2, scale_walk, summing
+from gemm_backends._kernels.tiles import GemmTiles, scale_walk, summing
 from gemm_backends._problem import Operand, Problem
 
 _FLAGS_PER_LOAD = tl.constexpr(8192)
-_MOST_OFFSETS_PER_LOAD = 256
+_FEW_OFFSETS, _MANY_OFFSETS = 32, 256  # in one load
 
 
 @triton.jit
@@ -241,7 +241,7 @@ def bind(problem: Problem, tile: GemmTiles, device: Device, flags_rows: bool = F
         problem.accumulate,
         flags_rows,
         tile.swap,
-        min(next_power_of_2(groups or 1), _MOST_OFFSETS_PER_LOAD),
+        _FEW_OFFSETS if (groups or 0) <= _FEW_OFFSETS else _MANY_OFFSETS,
     )
     tile_count = problem.most_bands(tile.m) * ceil_div(problem.n, tile.n)
 

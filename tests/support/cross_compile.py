@@ -64,6 +64,10 @@ def cases(device):
     def product(m, recipe, dtype=e4m3, **options):
         return lambda: gb.matmul(*operands(m, recipe, dtype), backend="triton", **options)
 
+    def grouped(m, recipe):
+        weights, offsets = gb.stack([operand(256, RECIPES[recipe][1])] * 4), torch.empty(4, dtype=torch.int32)
+        return lambda: gb.grouped_matmul(operand(m, RECIPES[recipe][0]), weights.T, offsets, backend="triton")
+
     def layer(dtype):
         return lambda: gb.linear(torch.empty(16, 1024, dtype=dtype), operand(4096, "128x128"), activations="none")
 
@@ -106,6 +110,8 @@ def cases(device):
         "blockwise": product(4096, "blockwise"),
         "mxfp8": product(4096, "mxfp8"),
         "decode": product(16, "tensorwise", e5m2),
+        "grouped": grouped(4096, "blockwise"),
+        "grouped decode": grouped(16, "mxfp8"),
         "foreign": product(4096, "rowwise", foreign),
         "exact": product(128, "blockwise", precision="exact"),
         "bfloat16": layer(torch.bfloat16),

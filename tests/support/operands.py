@@ -53,6 +53,13 @@ def poison(shape, like):
     return torch.full((size,), 0xFF, dtype=torch.uint8, device=like.device).view(like.dtype).view(shape)
 
 
+def framed(m, n, dtype, device):
+    """An output inside a larger poisoned one, and a check that nothing else was written."""
+    frame = poison((m + 2, n + 16), torch.empty(0, dtype=dtype, device=device))
+    out = frame[1:-1, 8:-8]
+    return out, lambda: int(frame.isnan().sum()) == frame.numel() - out.numel()
+
+
 LAYOUTS = ("transposed", "offset", "wide_rows", "aligned_wide_rows", "every_other")
 
 

@@ -1,0 +1,30 @@
+"""Operands of grouped products, and their expected values."""
+
+import itertools
+
+import torch
+
+from support.operands import scaled
+from support.oracle import E4M3, RECIPES, assert_product, values
+
+
+def ends(sizes, device="cpu"):
+    return torch.tensor(list(itertools.accumulate(sizes)), dtype=torch.int32, device=device)
+
+
+def stacked_pair(m, groups, n, k, recipe, device="cpu", dtypes=(E4M3, E4M3)):
+    """`a [m, k]` and the weights `[groups, n, k]`."""
+    a, b = RECIPES.get(recipe, recipe)
+    return scaled((m, k), a, device, dtypes[0]), scaled((groups, n, k), b, device, dtypes[1])
+
+
+def assert_grouped(result, a, weights, offsets, **options):
+    """Each group is its own product, and the other rows are zeros. An offset is the largest so far, up to M."""
+    left, right, start = values(a), values(weights), 0
+    assert result.shape == (len(left), right.shape[1])
+    for group, end in enumerate(offsets.tolist()):
+        end = max(start, min(end, len(left)))
+        if end > start:
+            assert_product(result[start:end], left[start:end], right[group].T, **options)
+        start = end
+    assert not result[start:].any(), "rows past the last offset are not zeros"
