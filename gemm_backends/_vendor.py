@@ -110,3 +110,11 @@ def on_device(device: torch.device, function: Callable[_P, _R]) -> Callable[_P, 
             return function(*arguments, **keywords)
 
     return guarded
+
+
+def stop_preloading_arguments() -> None:
+    """Takes from Triton's AMD compiler, for the whole process, its hint to pass a kernel's arguments in registers."""
+    with contextlib.suppress(ImportError):
+        from triton._C.libtriton import amd
+
+        amd.set_all_fn_arg_inreg = lambda function: None

@@ -85,8 +85,8 @@ def test_ragged_groups_of_random_sizes(run):
 
 @on(PORTABLE[1:] + HOPPER, ["blockwise"])
 def test_ragged_offsets_that_decrease_or_overrun_stay_in_bounds(run):
-    a, weights = run.operands(40, 4, 72, 272)
-    for given in ([30, 10, 35, 0], [-5, 7, 41, 2**31 - 1], [-(2**31), 2**31 - 1, -(2**31), 9], [-1, -2, -3, -4]):
+    (a, weights), big = run.operands(40, 6, 72, 272), 2**31
+    for given in ([30, 10, 0, 12, 5, 35], [-5, 7, 7, 3, 41, big - 1], [-big, big - 1, -big, 9, 0, 20], [-1] * 6):
         offsets = torch.tensor(given, dtype=torch.int32, device=run.device)
         out, is_intact = framed(40, 72, BF16, run.device)
         assert_grouped(run(a, weights, offsets, out=out), a, weights, offsets)

@@ -118,7 +118,7 @@ def gemm_kernel(
     OFFSETS_PER_LOAD: tl.constexpr,
 ) -> None:
     """Given `ends`, the rows of one operand are in groups and the other is a stack. A program then has one tile."""
-    first_tile, first_row, first_column = tl.program_id(0), 0, 0
+    first_row, first_column = 0, 0
     if ends is not None:
         if A_STACKED:
             group, first_column, n, first_tile = find_group(
@@ -135,7 +135,7 @@ def gemm_kernel(
     if flags is not None:
         tile_count = tl.where(_any_flag(flags, flag_count), tile_count, 0)
 
-    for tile in range(first_tile, tile_count, tl.num_programs(0)):
+    for tile in range(tl.program_id(0) if ends is None else first_tile, tile_count, tl.num_programs(0)):
         i, j = striped(tile, down, across, 8)
         rows, columns = first_row + span(i, TILE_M, 1), first_column + span(j, TILE_N, 1)
         steps, written_rows = tiles_along(k, TILE_K), m

@@ -69,6 +69,7 @@ class Architecture:
     float32_dot: Literal["ieee", "tf32x3"] = "ieee"
     shared_memory_kib: Count = 48
     small_tiles: bool = False  # Triton may not use its matrix units, and then takes minutes to compile a large tile
+    preloads_arguments: bool = True  # Triton may pass a kernel's arguments in registers
     tensor_descriptors: bool = False  # it copies whole tiles to shared memory by itself
     hopper_kernels: bool = False  # it runs sm_90a code
     grouped_tested: bool = False  # `grouped_matmul` has passed its tests on such a card

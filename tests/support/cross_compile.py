@@ -5,7 +5,6 @@ python -m support.cross_compile gfx950 [CASE ...]
 Prints a line of JSON for each kernel. It is a program of its own because the tests put Triton into its interpreter.
 """
 
-import dataclasses
 import json
 import re
 import sys
@@ -32,10 +31,6 @@ def main(architecture, *wanted):
     driver = {"get_current_target": lambda: target, "get_current_device": int, "get_current_stream": int}
     triton.runtime.driver.set_active(types.SimpleNamespace(**driver))
 
-    def describe(device, limits):
-        known = _device.describe_architecture(architecture, limits)
-        return dataclasses.replace(known, libraries=dict.fromkeys(known.libraries, "not wanted here"))
-
     def compile_only(self, *arguments, run=triton.JITFunction.run, **options):
         kernel = run(self, *arguments, **options | {"warmup": True})
         assembly = kernel.asm["ptx" if target.backend == "cuda" else "amdgcn"]
@@ -43,7 +38,9 @@ def main(architecture, *wanted):
         report["threads"] = kernel.metadata.num_warps * target.warp_size
         print(json.dumps(report | {"instructions": sorted(set(MATRIX_INSTRUCTION.findall(assembly)))}), flush=True)
 
-    _device._describe_real = describe
+    multiprocessors = _device.describe(architecture).multiprocessors
+    _device.identify = lambda device: (architecture, architecture, multiprocessors)
+    _device._version = lambda *arguments: "not wanted here"
     triton.JITFunction.run = compile_only
     for case, call in cases(_device.describe("cpu")).items():
         if case in wanted or not wanted:
