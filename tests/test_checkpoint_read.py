@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from support.checkpoints import FP8_BLOCKS, compressed, compressed_tensors, parts, save, save_shards
+from support.groups import assert_grouped, ends
 from support.operands import bits, randn, rebuilt, scaled, tiled
 from support.oracle import E4M3, E4M3_FNUZ, E5M2, E8M0, assert_same, values
 
@@ -89,7 +90,10 @@ def test_static_input_scales_and_modelopts_own_config(tmp_path, name):
 def test_stacked_experts(tmp_path):
     weight = scaled((3, *SHAPE), "128x128")
     tensors = {"experts.up_proj": weight.data, "experts.up_proj_scale_inv": weight.scale}
-    assert_weight(read(save(tmp_path, tensors, FP8_BLOCKS))["experts.up_proj"], weight)
+    found = read(save(tmp_path, tensors, FP8_BLOCKS))["experts.up_proj"]
+    assert_weight(found, weight)
+    a, offsets = scaled((9, SHAPE[1]), "1x128"), ends([2, 3, 4])
+    assert_grouped(gb.grouped_matmul(a, gb.prepare(found).T, offsets), a, weight, offsets)
 
     weight = scaled((3, 16, 16), "rowwise").T  # Llama 4's are [E, K, N], and square ones hide that
     for settings in ({"quant_method": "fbgemm_fp8"}, modelopt("FP8_PER_CHANNEL_PER_TOKEN")):
