@@ -57,6 +57,10 @@ class Stored:
         self.second_form = second_form
         self.rounded = rounded
 
+    def part(self, leading: tuple[int | slice, ...]) -> Tensor:
+        """`data[leading]`, for an index of the leading axes."""
+        return self.data[(*leading, ...)]
+
     def make_token(self) -> object:
         """An object shared by all `Stored` of equal signatures. Comparing these is what keeps a cached call cheap."""
         self.token = _token((type(self).__name__, signature(self.like), signature(self.scale), self.block, self.extent))

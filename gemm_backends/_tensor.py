@@ -163,7 +163,12 @@ class ScaledTensor:
         for axis, size, part in zip((-2, -1), self.block, (rows, columns), strict=True):
             block.append(sliced_block_size(size, part.start, part.stop))
             scale = regrid(scale, axis, size, block[-1], part.stop - part.start, part.start)
-        return ScaledTensor(self.data[(*leading, rows, columns)], scale, block)
+        if self._original is None:  # which spares a re-based stack from restoring every matrix for one
+            data = self._stored.part(tuple(leading))
+            data = data.mT if self._transposed else data
+        else:
+            data = self.data[(*leading, ...)]
+        return ScaledTensor(data[..., rows, columns], scale, block)
 
     def __reduce__(self) -> tuple[Any, ...]:
         data, scale = self.data, self.scale

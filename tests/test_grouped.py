@@ -109,11 +109,11 @@ def test_ragged_nan_reaches_no_other_group_and_no_row_past_the_offsets(run):
 
 @on(PORTABLE[::2] + HOPPER, ["blockwise"])
 def test_ragged_groups_beyond_one_load_of_offsets(run):
-    if run.route == "rebased" and not HAS_GPU:
-        pytest.skip("preparing so many weights takes Triton's interpreter minutes")
-    sizes = [0] * 300
-    sizes[1], sizes[127], sizes[128], sizes[255], sizes[256], sizes[299] = 3, 17, 1, 2, 4, 5
-    (a, weights), offsets = run.operands(35, 300, 8, 272), ends(sizes, run.device)
+    # Preparing hundreds of weights would take Triton's interpreter minutes, and that pass loads 32 at a time.
+    groups = 35 if run.route == "rebased" and not HAS_GPU else 300
+    rows = {1: 3, 31: 1, 32: 2, 127: 17, 128: 1, 255: 2, 256: 4, groups - 1: 5}
+    sizes = [rows.get(group, 0) for group in range(groups)]
+    (a, weights), offsets = run.operands(40, groups, 72 if run.route == "rebased" else 8, 272), ends(sizes, run.device)
     assert_grouped(run(a, weights, offsets), a, weights, offsets)
 
 

@@ -93,6 +93,10 @@ def test_a_rebased_stack_reads_back_exactly_within_its_memory(hopper_kernels):
     assert prepared._prepared.rounded and len(prepared._stored._places) > 0
     assert_same(bits(prepared.data), bits(weights.data))
     assert_same(bits(prepared.scale), bits(weights.scale))
+    for index in (0, 2, -2, slice(1, 3), slice(2, 2), slice(3, 3), (1, slice(8, 40))):
+        for whole, wanted in ((prepared, weights), (prepared.T, weights.T)):
+            assert_same(bits(whole[index].data), bits(wanted.data)[index])
+    assert prepared[1].data.untyped_storage().nbytes() == 40 * 512
     assert held_bytes(prepared) <= 1.1 * (weights.data.nbytes + weights.scale.nbytes)
     a, offsets = gb.quantize(randn(9, 512, device=hopper_kernels), "mxfp8"), ends([2, 3, 4], hopper_kernels)
     result = gb.grouped_matmul(a, prepared.T, offsets, precision="exact", out_dtype=F32, backend="hopper")

@@ -1,5 +1,6 @@
 """`prepare`'s share of re-basing: a weight under one scale for each row, and what gives its own bytes back."""
 
+import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -23,13 +24,26 @@ _NORMS_ALIGNMENT = 16
 class Restored(Stored):
     """The weight as it was given. Each use of `data` makes it anew, so that nothing gets the rounded codes unasked."""
 
-    def __init__(self, codes: Tensor, tops: Tensor, scale: Tensor, places: Tensor, originals: Tensor) -> None:
+    def __init__(self, codes: Tensor, tops: Tensor, scale: Tensor, changes: list[tuple[Tensor, Tensor]]) -> None:
+        """`changes` has each matrix's places, counted through the whole stack, and its own codes there."""
         self.like, self.scale, self.block = codes, scale, _MX
-        self._tops, self._places, self._originals = as_bits(tops), places, originals
+        self._tops = as_bits(tops)
+        self._places, self._originals = (torch.cat(parts) for parts in zip(*changes, strict=True))
+        self._firsts = (0, *itertools.accumulate(len(places) for places, _ in changes))
 
     @property
     def data(self) -> Tensor:  # type: ignore[override]
         return _restore(self.like, self._tops, as_bits(self.scale), self._places, self._originals)
+
+    def part(self, leading: tuple[int | slice, ...]) -> Tensor:
+        if not leading or self.like.is_meta:
+            return super().part(leading)
+        (index,) = leading
+        chosen = range(len(self.like))[index]
+        start, count = (chosen, 1) if isinstance(chosen, int) else (chosen.start, len(chosen))
+        own = slice(self._firsts[start], self._firsts[start + count])
+        places = self._places[own] - start * self.like[0].numel()
+        return _restore(self.like[index], self._tops[index], as_bits(self.scale)[index], places, self._originals[own])
 
 
 def _operand(data: Tensor, scale: Tensor) -> Operand:
@@ -80,7 +94,7 @@ def rebase_once(data: Tensor, scale: Tensor, held: Matrix, room: float, device: 
     tops = torch.zeros((*leading, pitch, 1), dtype=torch.uint8, device=data.device)[..., :stop, :].detach()
     scale = as_bits(scale).clone(memory_format=torch.contiguous_format).view(E8M0)
     inner, nothing = codes[..., :n, :k].detach(), (tops.new_empty(0, dtype=torch.int64), tops.new_empty(0))
-    changes = [nothing]
+    changes = [nothing] if data.is_meta else []
     for index, matrices in enumerate(() if data.is_meta else _matrices(data, scale, codes, tops)):
         from gemm_backends._kernels import rebase
 
@@ -96,9 +110,8 @@ def rebase_once(data: Tensor, scale: Tensor, held: Matrix, room: float, device: 
         if not leading and not _transposed_loss(own_codes, places // k) <= _rebased.MAX_WEIGHT_LOSS:
             return Attempt(None)
         changes.append((places + index * n * k, as_bits(given)[changed]))
-    places, originals = (torch.cat(parts) for parts in zip(*changes, strict=True))
     prepared = Stored(codes, tops.view(E8M0), SCALINGS["rowwise"], (n, k), rounded=True)
-    return Attempt((Restored(inner, tops, scale, places, originals), prepared))
+    return Attempt((Restored(inner, tops, scale, changes), prepared))
 
 
 def _transposed_loss(codes: Tensor, changed_rows: Tensor) -> Tensor:
