@@ -152,7 +152,7 @@ def disassembled(function, folder, need):
     from triton import knobs
 
     (folder / "cubin").write_bytes(_nvrtc.cubin(function.text))
-    command = [knobs.nvidia.nvdisasm.path, "-c", folder / "cubin"]
+    command = [knobs.nvidia.nvdisasm.path, "-c", "--no-dataflow", folder / "cubin"]
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 

@@ -220,6 +220,13 @@ def library_products(machine, functions, operands):
     return machine["products"] - before
 
 
+@pytest.fixture
+def small_checks(monkeypatch):
+    """For tests of when the checks run, not of what they find. `warmup` makes dozens, in Triton's interpreter."""
+    monkeypatch.setattr(known_answer, "SIZE", (4, 16, 64))
+
+
+@pytest.mark.usefixtures("small_checks")
 @pytest.mark.parametrize("architecture", ["gfx942", "gfx950", "sm_100"])
 @pytest.mark.parametrize("warm_up", ["warmup", "a call"])
 def test_warm_up_on_one_stream_and_capture_on_another(emulate, overlay, architecture, warm_up):
@@ -256,6 +263,7 @@ def test_in_a_capture_an_unchecked_route_gives_way_for_that_capture_only(emulate
     assert library_products(machine, functions, operands) == 3
 
 
+@pytest.mark.usefixtures("small_checks")
 def test_captures_on_more_streams_than_there_are_spare_handles(emulate, overlay):
     machine = emulate("gfx950")
     overlay(PREFER_THE_LIBRARY + "libraries: {hipblaslt: {spare_handles: 2}}")
