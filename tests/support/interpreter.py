@@ -1,7 +1,6 @@
 """Runs our Triton kernels on the CPU, in Triton's interpreter, with its number handling brought up to a GPU's."""
 
 import os
-import types
 
 import numpy as np
 import torch
@@ -65,33 +64,7 @@ def install():
 
     interpreter._patch_lang_tensor = patch_tensor
 
-    # For speed: no overflow checks, and no patching of Triton's modules anew for each device function.
-    object.__setattr__(interpreter.interpreter_builder.options, "sanitize_overflow", False)
-    _remember_types(tl, interpreter)
-    both_modules = types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
-    interpreter._patch_lang = lambda _, plain=interpreter._patch_lang: plain(both_modules)
-    interpreter.InterpretedFunction.__call__ = lambda self, *arguments, **options: self.rewrite()(*arguments, **options)
+    from support import interpreter_speed
+
+    interpreter_speed.install()
     return True
-
-
-def _remember_types(tl, interpreter):
-    """Working out the same few types again is a third of the interpreter's time."""
-    blocks, shapes, numpy_types = {}, {}, {}
-
-    def block_type(self, element, shape, plain=tl.block_type.__init__):
-        key = (element.name, *shape)
-        if key not in blocks:
-            plain(self, element, shape)
-            blocks[key] = dict(vars(self))
-        vars(self).update(blocks[key])
-
-    def tensor(self, handle, type, plain=tl.tensor.__init__):
-        if type.name not in shapes:
-            plain(self, handle, type)
-            shapes[type.name] = dict(vars(self))
-        vars(self).update(shapes[type.name], handle=handle)
-
-    def numpy_type(dtype, plain=interpreter._get_np_dtype):
-        return numpy_types.get(dtype.name) or numpy_types.setdefault(dtype.name, plain(dtype))
-
-    tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype = block_type, tensor, numpy_type
