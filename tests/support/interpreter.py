@@ -64,7 +64,7 @@ def install():
 
     interpreter._patch_lang_tensor = patch_tensor
 
-    from support import interpreter_speed
+    from support import interpreter_speed  # not at the top: it imports Triton
 
     interpreter_speed.install()
     return True

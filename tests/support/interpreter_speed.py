@@ -10,6 +10,7 @@ from triton.runtime import interpreter
 
 
 def install():
+    # The interpreter would redo integer arithmetic in 64 bits, for an overflow check that only debug mode asserts.
     object.__setattr__(interpreter.interpreter_builder.options, "sanitize_overflow", False)
     _patch_once_a_launch()
     _remember_types()
@@ -38,13 +39,13 @@ def _patch_once_a_launch():
 
 
 def _by_names(function):
-    """Caches a function of one or two of Triton's types, which are slow to compare."""
+    """Caches a function of Triton's types, which are slow to compare."""
     known = {}
 
-    def cached(first, second=tl.void):
-        key = first.name, second.name
+    def cached(*dtypes):
+        key = tuple([dtype.name for dtype in dtypes])
         if key not in known:
-            known[key] = function(first) if second is tl.void else function(first, second)
+            known[key] = function(*dtypes)
         return known[key]
 
     return cached
