@@ -49,8 +49,7 @@ architectures:
     tensor_descriptors: true
     compiler_promotes: true
     hopper_kernels: true
-    # Until this is true, `hopper` runs a grouped product only when it is named.
-    grouped_tested: false
+    grouped_tested: true  # if false, `hopper` runs a grouped product only when it is named
     source: measured
   sm_100: &blackwell {<<: *ada, title: B200, shared_memory_kib: 227, tensor_descriptors: true}
   sm_103: {<<: *blackwell, title: B300}

@@ -273,17 +273,24 @@ def test_a_wrong_call_names_its_cause_and_writes_nothing(change, error, message)
     assert (out == 1).all()
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_90", "sm_100", "gfx942", "gfx950", "gfx1201"])
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_100", "gfx942", "gfx950", "gfx1201"])
 def test_the_default_is_the_portable_kernel(architecture, recipe_name):
     plan = gb.explain(8192, 4096, 7168, recipe_name, device=architecture, groups=32, prepared=True)
     assert (plan.backend, plan.describe_steps()) == ("triton", [])
-    assert ("have not run on a card" in plan.rejected["hopper"]) == (architecture == "sm_90")
 
 
-def test_once_tested_hopper_picks_its_design_by_the_rows_of_a_group(overlay, recipe_name):
-    overlay("architectures: {sm_90: {grouped_tested: true}}")
+def test_hopper_picks_its_design_by_the_rows_of_a_group(recipe_name):
     few, many = (
         gb.explain(m, 1536, 2048, recipe_name, device="sm_90", groups=128, prepared=True) for m in (256, 2**15)
     )
     assert few.title in ("hopper (decode)", "hopper (widened)")
     assert many.title == ("hopper (rebased)" if recipe_name == "mxfp8" else "hopper (prefill)")
+
+
+def test_a_limits_file_can_keep_hopper_for_calls_that_name_it(overlay):
+    overlay("architectures: {sm_90: {grouped_tested: false}}")
+    default, named = (
+        gb.explain(8192, 4096, 7168, "blockwise", device="sm_90", groups=32, backend=name) for name in (None, "hopper")
+    )
+    assert (default.backend, named.backend) == ("triton", "hopper")
+    assert "grouped_tested" in default.rejected["hopper"]

@@ -67,8 +67,18 @@ def test_ragged_groups_in_each_decode_tile(hopper_kernels, recipe, shape):
 def test_ragged_groups_in_each_prefill_tile(hopper_kernels, recipe, columns, cluster, dtype):
     """Groups end inside a warp's box, at its edge, and in either block of a cluster."""
     sizes = [5, 0, 272, 135, 1]
-    a, weights = stacked_pair(sum(sizes) + 21, 5, columns + 8, 272, recipe, hopper_kernels)
-    check("prefill", prefill_tiles.Tiles(columns, cluster), a, weights, sizes, dtype)
+    for n in (columns - 8, columns + 8):  # in the first, a block that goes abreast has no columns
+        a, weights = stacked_pair(sum(sizes) + 21, 5, n, 272, recipe, hopper_kernels)
+        check("prefill", prefill_tiles.Tiles(columns, cluster), a, weights, sizes, dtype)
+
+
+@pytest.mark.parametrize("columns", some([256, 128], 128))
+def test_ragged_last_rows_abreast_in_several_columns_with_one_flagged(hopper_kernels, columns):
+    sizes = [259, 100, 130]
+    a, weights = stacked_pair(sum(sizes) + 2, 3, 2 * columns + 8, 272, "mxfp8", hopper_kernels)
+    bits(a.scale)[257, ::4] = 160
+    bits(weights.data)[0, :, torch.arange(272) % 128 < 32] = 0
+    check("rebased", prefill_tiles.Tiles(columns, 2), a, gb.prepare(weights), sizes)
 
 
 @pytest.mark.parametrize("rows", [[], [2], [3], [130], [131], [259], [262]], ids=str)
@@ -87,7 +97,8 @@ def test_ragged_rows_are_guarded_by_their_own_weight(hopper_kernels, rows):
 
 def test_a_rebased_stack_reads_back_exactly_within_its_memory(hopper_kernels):
     x = randn(3, 40, 512, device=hopper_kernels)
-    x[:, ::7, 32:64] /= 64  # so that some codes are rounded
+    x[:, ::7, 32:64] /= 64
+    x[:, ::7, 40] = 1.125 * 2**-19  # which the shift takes among the subnormals, where it is rounded
     weights = gb.quantize(x, "mxfp8")
     prepared = gb.prepare(weights)
     assert prepared._prepared.rounded and len(prepared._stored._places) > 0

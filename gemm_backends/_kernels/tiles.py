@@ -54,7 +54,7 @@ def gemm_tiles(problem: Problem, device: Device) -> GemmTiles:
     if dot == "float32":
         m, n, warps, swap = min(64, max(16, next_power_of_2(rows))), 64, 4, False
     elif rows <= (_DECODE_ROWS if problem.groups is None else _GROUPED_DECODE_ROWS):
-        m, n, warps, swap = 16 if rows <= 16 else 64, 64, 4, True
+        m, n, warps, swap = 16 if rows <= 16 else 32 if problem.groups and rows <= 32 else 64, 64, 4, True
     else:
         m, n, warps, swap = 128, 128, 8, problem.a.scale is None
     if device.facts.small_tiles:

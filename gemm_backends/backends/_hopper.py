@@ -15,7 +15,7 @@ from gemm_backends.backends import PROTOCOL_VERSION, Device, Kernel, Problem, Ro
 _ALIGNMENT_BYTES = 16  # what a tensor map asks of addresses and strides
 _MAX_STRIDE_BYTES = 2**40 - 1
 _CHOICES = 12
-_NOT_YET_RUN = "its grouped kernels have not run on a card, so they run only with backend='hopper'"
+_UNTESTED = "the limits do not mark it grouped_tested, so its grouped kernels run only with backend='hopper'"
 
 
 class HopperBackend:
@@ -63,7 +63,7 @@ class HopperBackend:
         routes = self.routes(problem, device)
         if isinstance(routes, str) or device.facts.grouped_tested:
             return routes
-        return [replace(route, withheld=_NOT_YET_RUN) for route in routes]
+        return [replace(route, withheld=_UNTESTED) for route in routes]
 
     def choices(self, route: Route, problem: Problem, device: Device) -> Sequence[tuple[int, ...]]:
         return [tiles for _, tiles in DESIGNS[route.name].ranked(problem, device)[:_CHOICES]]

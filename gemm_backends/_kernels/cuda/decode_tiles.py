@@ -94,6 +94,8 @@ def ranked(problem: Problem, device: Device) -> list[tuple[float, Tiles]]:
     wide = problem.a.is_wide
     fewest = MIN_DIRECT_TOKENS if wide and problem.a.scale is not None else 16
     suitable = _TOKENS[min(max(16, next_power_of_2(problem.routing.rows)), 128)]
+    if problem.groups is not None:  # groups differ in size, and one that overflows a tile reads its weight again
+        suitable = suitable[-1:]
     shapes = [shape for shape in _SHAPES if shape[0] in {max(fewest, tokens) for tokens in suitable}]
     options = (
         Tiles(*shape, splits) for shape in shapes for splits in _SPLITS if splits <= ceil_div(problem.k, STAGE_K)

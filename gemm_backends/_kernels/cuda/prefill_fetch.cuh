@@ -5,14 +5,15 @@ constexpr int kShare = kColumns / CLUSTER;  // of the weight, which a block fetc
 
 inline __device__ void fetch_tiles(const Arguments& a, const Schedule& tile, int stage, Shared& shared, int slot) {
   const int first = blockIdx.x % CLUSTER * kShare, byte = stage * kStageK;
-  const u32 x = shared_address(shared.tiles[slot]), w = x + kXTile + first * kStageK;
+  const u32 x = shared_address(shared.tiles[slot]), w = x + kXTile;
   Barrier& full = shared.full[slot];
   full.arrive_expecting(kTiles);
   fetch(x, a.x, tile.row, byte, full);
-  if (CLUSTER > 1) {
-    fetch_for_all(w, a.w, tile.weight_row() + first, byte, full, CLUSTER);
+  if (CLUSTER > 1 && !tile.abreast) {
+    fetch_for_all(w + first * kStageK, a.w, tile.weight_row() + first, byte, full, CLUSTER);
   } else {
-    fetch(w, a.w, tile.weight_row(), byte, full);
+#pragma unroll
+    for (int row = 0; row < kColumns; row += kShare) fetch(w + row * kStageK, a.w, tile.weight_row() + row, byte, full);
   }
 }
 

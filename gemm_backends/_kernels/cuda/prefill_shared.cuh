@@ -69,7 +69,8 @@ struct Turn {
 //
 // A cluster takes a band of rows, whose blocks share the weight. Tiles run down a stripe of bands before they move on
 // to the next columns, so that those under way at one time need few rows of either operand. If GROUPED, one group's
-// tiles follow another's, and its bands begin at its own first row.
+// tiles follow another's, and its bands begin at its own first row. Where its last rows would leave the second block
+// idle, the two go abreast instead: the same rows, and neighbouring columns.
 struct Schedule {
   static constexpr int kBand = CLUSTER * kRows, kStripe = 2048 / kBand;
   const Arguments& a;
@@ -81,6 +82,7 @@ struct Schedule {
 
 #if GROUPED
   Group group = {-1, 0, 0};
+  bool abreast = false;
 
   __device__ int end_row() const { return group.end; }
   __device__ bool is_tail() const { return a.stack.is_tail(group.index); }
@@ -92,12 +94,15 @@ struct Schedule {
     while (true) {
       index += gridDim.x / CLUSTER;
 #pragma unroll 1
-      while (index >= group.bands(kBand) * across) {
+      for (u32 count; index >= (count = (group.bands(kRows) * across + CLUSTER - 1) / CLUSTER); index -= count) {
         if (is_tail()) return false;
-        index -= group.bands(kBand) * across;
         group = a.stack.group(a.bias, a.m, group.index + 1, group.end);
       }
-      const int first = group.start + move(group.bands(kBand), across) * kBand;
+      const u32 down = group.bands(kRows) / CLUSTER;
+      abreast = CLUSTER > 1 && index >= down * across;
+      // The last block's columns may all be past the end, and are then multiplied but never written.
+      if (abreast) row = down * kBand, column = ((index - down * across) * CLUSTER + blockIdx.x % CLUSTER) * kColumns;
+      const int first = group.start + (abreast ? down : move(down, across)) * kBand;
       row += group.start;
       // A group may begin among the rows of a flag, and its bands then reach into one more.
       const int last = (min(first + kBand, group.end) - 1) / FLAG_ROWS;
@@ -105,6 +110,8 @@ struct Schedule {
     }
   }
 #else
+  static constexpr bool abreast = false;
+
   __device__ int end_row() const { return a.m; }
   __device__ bool is_tail() const { return false; }
   __device__ int weight_row() const { return column; }

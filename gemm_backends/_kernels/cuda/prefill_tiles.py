@@ -25,7 +25,9 @@ _CLUSTERS = {2: 1.0, 1: 1.02}
 _THROTTLING = 0.238  # with every multiprocessor busy, the power cap lowers the clock
 _HALF_EMPTY = 1.04  # the last clusters have a block with no rows
 _FEW_ROWS = 1.25  # a guess, for less than one tile of rows: those outside a tensor are slow to fetch
-_SMALL_GROUPS, _SMALL_GROUP_ROWS = 2, 32  # not measured: it leaves such groups to the decode kernel
+# These are fitted to 59 grouped shapes.
+_NEXT_GROUP = 0.1  # every block passes each group, empty or not
+_SMALL_GROUPS, _SMALL_GROUP_ROWS = 1.2, 16  # with so few rows the decode kernel is level or ahead
 _SPLIT_LINES = 1.15  # the weight's rows start inside cache lines
 _AGAINST_FAST_SUMS = 1.08  # what the library gains from precision="fast", which its figures leave out
 _LAUNCH, _FINISH = 2.94, 2.17
@@ -88,18 +90,19 @@ def ranked(problem: Problem, rows: Rows, device: Device) -> list[tuple[float, Ti
 def _microseconds(problem: Problem, tiles: Tiles, rows: Rows, device: Device) -> float:
     step, down, share = scale_step(problem), problem.routing.likely_bands(ROWS), tiles.columns / max(COLUMNS)
     assert step is not None
-    count = problem.routing.likely_bands(ROWS * tiles.cluster) * ceil_div(problem.n, tiles.columns)
+    across, groups = ceil_div(problem.n, tiles.columns), problem.groups or 0
+    count = ceil_div(down * across, tiles.cluster) if groups else ceil_div(down, tiles.cluster) * across
     waves = ceil_div(count, tiles.clusters(problem, device))
-    busy = down * ceil_div(problem.n, tiles.columns) / (waves * device.multiprocessors)
+    busy = down * across / (waves * device.multiprocessors)
     fixed, by_columns = _STAGES[step, tiles.span(problem, rows) == 1]
     stage = (fixed + by_columns * share) * (1 + _THROTTLING * busy) * _CLUSTERS[tiles.cluster]
-    stage *= _HALF_EMPTY if down % tiles.cluster and problem.groups is None else 1
+    stage *= _HALF_EMPTY if down % tiles.cluster and not groups else 1
     stage *= _FEW_ROWS if problem.m < ROWS else 1
     stage *= _SPLIT_LINES if problem.b.data.strides[0] % STAGE_K else 1
     stage *= _AGAINST_FAST_SUMS if (step, problem.precision) == (WHOLE, "fast") else 1
     finish = _FINISH * share * (1 if sends_boxes(problem) else _UNSTAGED * (1 + problem.accumulate))
-    arithmetic = waves * (finish + stage * ceil_div(problem.k, STAGE_K))
+    arithmetic = waves * (finish + stage * ceil_div(problem.k, STAGE_K)) + _NEXT_GROUP * groups
     moved_bytes = problem.operand_bytes + problem.out.bytes
     memory = moved_bytes / device.rates.bandwidth_gb_s / 1e3 / _BANDWIDTH_SHARE
-    factor = _SMALL_GROUPS if problem.groups and problem.routing.rows <= _SMALL_GROUP_ROWS else 1
+    factor = _SMALL_GROUPS if groups and problem.routing.rows <= _SMALL_GROUP_ROWS else 1
     return _LAUNCH + factor * math.pow(arithmetic**_OVERLAP + memory**_OVERLAP, 1 / _OVERLAP)
