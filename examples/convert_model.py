@@ -1,8 +1,9 @@
-"""Converts a language model for inference in each recipe, and prints its loss on two fixed texts and what it generates.
+"""Converts a language model for inference in each recipe, and prints its loss on fixed texts and what it generates.
 
-python examples/convert_model.py [MODEL] [--always-quantise]
+python examples/convert_model.py [MODEL] [--always-quantise] [--checkpoint FOLDER ...]
 
-MODEL is a Hugging Face name or a local model folder. Needs the package's `examples` extra.
+MODEL is a Hugging Face name or a local model folder, and FOLDER what `gemm-backends convert` made of it.
+Needs the package's `examples` extra.
 """
 
 import argparse
@@ -17,9 +18,10 @@ import gemm_backends as gb
 
 # Each recipe, with the scaling of its activations.
 RECIPES = {"tensorwise": "tensorwise", "rowwise": "rowwise", "blockwise": "1x128", "mxfp8": "mxfp8"}
-# The openings of Darwin's "On the Origin of Species" (1859) and of the United States Declaration of Independence
-# (1776), both in the public domain. Models know the second almost by heart, and rounding costs more on such a text.
-TEXTS = [Path(__file__).parent / "texts" / f"{name}.txt" for name in ("origin", "declaration")]
+# All in the public domain: the first chapter of Carroll's "Alice's Adventures in Wonderland" (1865; from the Canterbury
+# Corpus), and the openings of Darwin's "On the Origin of Species" (1859) and of the United States Declaration of
+# Independence (1776). Models know the last almost by heart, and rounding costs more on such a text.
+TEXTS = [Path(__file__).parent / "texts" / f"{name}.txt" for name in ("alice", "origin", "declaration")]
 PROMPT = "The three largest planets of the solar system are"
 
 
@@ -35,7 +37,7 @@ def evaluate(model: Any, tokenizer: Any) -> tuple[list[float], str]:
 
 def print_row(name: str, losses: list[float], baseline: list[float], words: str) -> None:
     cells = (f"{loss:.4f} ({loss / plain - 1:+.2%})" for loss, plain in zip(losses, baseline, strict=True))
-    print(f"{name:<12}{''.join(f'{cell:<18}' for cell in cells)}{words!r}", flush=True)
+    print(f"{name:<11} {''.join(f'{cell:<18}' for cell in cells)}{words!r}", flush=True)
 
 
 def main() -> None:
@@ -44,13 +46,15 @@ def main() -> None:
     parser.add_argument(
         "--always-quantise", action="store_true", help="the activations too, where wide ones are quicker"
     )
+    parser.add_argument("--checkpoint", type=Path, nargs="+", default=[], metavar="FOLDER", help="also serve these")
     arguments = parser.parse_args()
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     print(f"{arguments.model} on {torch.cuda.get_device_name() if device == 'cuda' else 'the CPU'}")
     try:
         tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-        original = AutoModelForCausalLM.from_pretrained(arguments.model).to(device, torch.bfloat16)
+        # Casting afterwards would also round the rotary embedding's frequencies.
+        original = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16).to(device)
     except (OSError, ValueError) as error:
         raise SystemExit(f"error: cannot load {arguments.model}: {str(error).splitlines()[0]}") from error
     baseline, words = evaluate(original, tokenizer)
@@ -66,6 +70,15 @@ def main() -> None:
                     module.activations = scaling
         losses, words = evaluate(model, tokenizer)
         print_row(recipe, losses, baseline, words)
+    for folder in arguments.checkpoint:
+        with torch.device("meta"):
+            empty = AutoModelForCausalLM.from_config(original.config)
+        try:
+            loaded = gb.checkpoint.load_into(empty.eval(), folder, device=device)
+        except gb.CheckpointError as error:
+            raise SystemExit(f"error: {error}") from error
+        losses, words = evaluate(loaded, tokenizer)
+        print_row(folder.name, losses, baseline, words)
     print(f"\n{gb.nn.explain(model, recipe, **options)}")
 
 

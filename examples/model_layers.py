@@ -30,7 +30,7 @@ TEXT = (
 
 def record_layers(source: str, device: str) -> dict[str, tuple[torch.nn.Linear, Tensor]]:
     """Each linear layer of the model, with the input that it gets on `TEXT`."""
-    model = AutoModelForCausalLM.from_pretrained(source).to(device, torch.bfloat16)
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16).to(device)
     tokens = AutoTokenizer.from_pretrained(source)(TEXT, return_tensors="pt").input_ids.to(device)
     layers = {}
     for name, module in model.named_modules():

@@ -13,19 +13,21 @@ import gemm_backends as gb
 from gemm_backends.checkpoint import load_into
 
 
-@pytest.mark.parametrize("built_on", ["cpu", "meta"])
+@pytest.mark.parametrize(
+    "built_on, place", [("cpu", "cpu"), ("meta", "cpu"), pytest.param("meta", "cuda", marks=pytest.mark.gpu)]
+)
 @pytest.mark.parametrize("recipe", ["blockwise", "mxfp8"])
-def test_a_converted_file_gives_the_converted_model(tmp_path, command, built_on, recipe):
+def test_a_converted_file_gives_the_converted_model(tmp_path, command, built_on, place, recipe):
     source = llama()
     source.save_pretrained(tmp_path / "wide")
     assert command(f"convert {tmp_path}/wide {tmp_path}/fp8 --recipe {recipe}")[0] == 0
     with torch.device(built_on):
         model = llama()
-    assert load_into(model, tmp_path / "fp8") is model
+    assert load_into(model, tmp_path / "fp8", device=place) is model
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert sum(isinstance(layer, gb.nn.QuantizedLinear) for layer in model.modules()) == 7
-    tokens = torch.randint(50, (1, 12))
-    assert_same(model(tokens).logits, gb.nn.convert(source, recipe, inference=True)(tokens).logits)
+    tokens = torch.randint(50, (1, 12), device=place)
+    assert_same(model(tokens).logits, gb.nn.convert(source.to(place), recipe, inference=True)(tokens).logits)
 
 
 def test_a_static_scale_a_bias_and_a_second_load(tmp_path, device):
