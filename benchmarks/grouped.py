@@ -62,7 +62,7 @@ def measure(size: Size, groups: Groups, settings: Settings) -> dict[str, Any]:
     needed_bytes, copy_rate = len(spans(offsets)) * n * k, 2 * copied[0].nbytes / seconds["copy"]
     return {
         "size": size,
-        "groups": groups.number,
+        "groups": f"{groups.number}{', uneven' * groups.uneven}",
         "routes": {row.recipe: row.route for row in rows},
         "us": {name: each * 1e6 for name, each in seconds.items()},
         # Only the codes of the weights that some row meets count.
@@ -74,7 +74,7 @@ def table_row(result: dict[str, Any], recipe: str) -> list[str]:
     us = result["us"]
     peers = (us["bf16"], us.get(f"torch {recipe}"), us.get("DeepGEMM") if recipe == "blockwise" else None)
     return [
-        *("x".join(map(str, result["size"])), str(result["groups"]), recipe, result["routes"][recipe]),
+        *("x".join(map(str, result["size"])), result["groups"], recipe, result["routes"][recipe]),
         number(us[recipe], ".1f"),
         *(number(peer and peer / us[recipe], ".3f") for peer in peers),
         number(result["share_of_copy"][recipe], ".0%"),
