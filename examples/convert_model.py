@@ -8,6 +8,7 @@ Needs the package's `examples` extra.
 
 import argparse
 import copy
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,22 @@ def evaluate(model: Any, tokenizer: Any) -> tuple[list[float], str]:
     return losses, tokenizer.decode(generated[0, prompt.input_ids.shape[1] :], skip_special_tokens=True)
 
 
+def fp8_layers(model: torch.nn.Module) -> list[gb.nn.QuantizedLinear]:
+    return [module for module in model.modules() if isinstance(module, gb.nn.QuantizedLinear)]
+
+
+def load(folder: Path, original: Any) -> Any:
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(original.config).eval()
+    try:
+        gb.checkpoint.load_into(model, folder, device=original.device)
+    except gb.CheckpointError as error:
+        raise SystemExit(f"error: {error}") from error
+    if not fp8_layers(model):
+        raise SystemExit(f"error: {folder} has no FP8 weight; wanted what `gemm-backends convert --recipe` wrote")
+    return model
+
+
 def print_row(name: str, losses: list[float], baseline: list[float], words: str) -> None:
     cells = (f"{loss:.4f} ({loss / plain - 1:+.2%})" for loss, plain in zip(losses, baseline, strict=True))
     print(f"{name:<11} {''.join(f'{cell:<18}' for cell in cells)}{words!r}", flush=True)
@@ -57,29 +74,19 @@ def main() -> None:
         original = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16).to(device)
     except (OSError, ValueError) as error:
         raise SystemExit(f"error: cannot load {arguments.model}: {str(error).splitlines()[0]}") from error
+    loaded = [(folder.name, load(folder, original)) for folder in arguments.checkpoint]
     baseline, words = evaluate(original, tokenizer)
     print(f"\n{'loss on':<12}{''.join(f'{text.stem:<18}' for text in TEXTS)}{PROMPT} ...")
     print_row("bf16", baseline, baseline, words)
 
     options = {"inference": True, "filter": lambda name, layer: name != "lm_head"}
-    for recipe, scaling in RECIPES.items():
-        model = gb.nn.convert(copy.deepcopy(original), recipe, **options)
-        if arguments.always_quantise:
-            for module in model.modules():
-                if isinstance(module, gb.nn.QuantizedLinear):
-                    module.activations = scaling
+    converted = ((recipe, gb.nn.convert(copy.deepcopy(original), recipe, **options)) for recipe in RECIPES)
+    for name, model in itertools.chain(converted, loaded):
+        for layer in fp8_layers(model) if arguments.always_quantise else ():
+            layer.activations = RECIPES.get(layer.recipe, layer.activations)
         losses, words = evaluate(model, tokenizer)
-        print_row(recipe, losses, baseline, words)
-    for folder in arguments.checkpoint:
-        with torch.device("meta"):
-            empty = AutoModelForCausalLM.from_config(original.config)
-        try:
-            loaded = gb.checkpoint.load_into(empty.eval(), folder, device=device)
-        except gb.CheckpointError as error:
-            raise SystemExit(f"error: {error}") from error
-        losses, words = evaluate(loaded, tokenizer)
-        print_row(folder.name, losses, baseline, words)
-    print(f"\n{gb.nn.explain(model, recipe, **options)}")
+        print_row(name, losses, baseline, words)
+    print(f"\n{gb.nn.explain(original, 'mxfp8', **options)}")
 
 
 if __name__ == "__main__":
