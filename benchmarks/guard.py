@@ -41,8 +41,8 @@ def flagged_rows(a: gb.ScaledTensor, w: gb.ScaledTensor) -> int:
     problem = gb.explain_matmul(a, w.T).problem
     at = rebase.Scratch.of(problem)
     scratch = torch.empty(at.end, dtype=torch.uint8, device=a.device)
-    addresses = (tensor.data_ptr() for tensor in (a.data, w.data, a.scale, w.scale, scratch))
-    rebase.bind(problem, a.device)(*addresses, torch.cuda.current_stream().cuda_stream)
+    operands, no_offsets = (tensor.data_ptr() for tensor in (a.data, w.data, a.scale, w.scale)), 0
+    rebase.bind(problem, a.device)(*operands, no_offsets, scratch.data_ptr(), torch.cuda.current_stream().cuda_stream)
     return int(scratch[at.flags : at.weight].repeat_interleave(prefill.FLAG_ROWS)[: problem.m].sum())
 
 
