@@ -27,7 +27,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     os.environ.pop("GEMM_BACKENDS_LIMITS", None)
     os.environ["GEMM_BACKENDS_TUNING"] = os.path.join(os.devnull, "untuned.json")
-    if "PYTEST_XDIST_WORKER" in os.environ:
+    if "PYTEST_XDIST_WORKER" in os.environ or config.getoption("shard") != "1/1":
         torch.set_num_threads(1)
     chosen = config.getoption("gemm_device") or ""
     if chosen.startswith("cuda:") and HAS_GPU:
@@ -46,6 +46,14 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def _seed(request):
     torch.manual_seed(zlib.crc32(request.node.name.encode()))
+
+
+@pytest.fixture(autouse=True)
+def _return_memory():
+    """The workers share one card, and what each keeps cached would starve the largest tests."""
+    yield
+    if HAS_GPU and torch.cuda.memory_reserved() > 2**29:
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture

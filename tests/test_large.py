@@ -12,12 +12,6 @@ TALL = 65536 * 128 + 3
 pytestmark = pytest.mark.xdist_group("memory")
 
 
-@pytest.fixture(autouse=True)
-def _return_memory():
-    yield
-    torch.cuda.empty_cache()
-
-
 def assert_quantised(q, x, scaling):
     data, scale = quantise(x, BLOCKS[scaling], scale_dtype=E8M0 if scaling == "mxfp8" else F32)
     assert_same(bits(q.data), data)
