@@ -30,8 +30,9 @@ def on_hopper(a, w):
     problem = gb.explain_matmul(a, w.T).problem
     (m, k), n, at = a.shape, problem.n, cuda_passes.Scratch.of(problem)
     scratch = torch.empty(at.end, dtype=torch.uint8, device=a.device)
-    addresses = (t.data_ptr() for t in (a.data, w.data, a.scale, w.scale, scratch))
-    cuda_passes.bind(problem, a.device)(*addresses, torch.cuda.current_stream().cuda_stream)
+    operands, no_offsets = (t.data_ptr() for t in (a.data, w.data, a.scale, w.scale)), 0
+    stream = torch.cuda.current_stream().cuda_stream if a.data.is_cuda else 0
+    cuda_passes.bind(problem, a.device)(*operands, no_offsets, scratch.data_ptr(), stream)
 
     def part(start, rows, row_bytes, dtype):
         return scratch[start : start + rows * row_bytes].view(rows, row_bytes).view(dtype)
@@ -44,8 +45,10 @@ def on_hopper(a, w):
 
 
 @pytest.fixture(params=["rebase", "hopper"])
-def guard(request, any_gpu, prefer):
+def guard(request, any_gpu, prefer, emulate):
     """A function from two operands to each row's flag, and its error if it were multiplied as re-based."""
+    if (request.param, any_gpu) == ("hopper", "cpu"):
+        emulate("sm_90", fresh=False, cuda=True)
     if request.param not in gb.available_backends(any_gpu):
         pytest.skip("needs sm_90")
     prefer("rebased")
