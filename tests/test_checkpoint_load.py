@@ -98,5 +98,5 @@ def test_values_that_cannot_be_taken_and_tensors_that_are_not_used(tmp_path):
         load_into(tied(), save(tmp_path, {"a.weight": randn(8, 8), "b.weight": randn(8, 8)}))
     with pytest.raises(gb.CheckpointError, match=r"b\.weight is torch\.int8; wanted floats"):
         load_into(tied(), save(tmp_path, {"b.weight": torch.ones(8, 8).char()}))
-    with pytest.warns(UserWarning, match="k_scale and 0 more have no place"):
+    with pytest.warns(UserWarning, match="k_scale has no place"):
         load_into(tied(), save(tmp_path, {"b.weight": randn(8, 8), "k_scale": randn(1)}))

@@ -15,8 +15,14 @@ from gemm_backends.checkpoint import read
 SHAPE = (200, 160)
 
 
-def quark(**weight):
-    return {"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp8_e4m3", **weight}}}
+def quark(inputs=None, **weight):
+    layer = {"weight": {"dtype": "fp8_e4m3", **weight}, "input_tensors": inputs and {"dtype": "fp8_e4m3", **inputs}}
+    return {"quant_method": "quark", "global_quant_config": layer}
+
+
+def with_inputs(**inputs):
+    group = compressed(strategy="channel")
+    return compressed_tensors(group | {"input_activations": group["weights"] | inputs})
 
 
 def modelopt(algorithm, **others):
@@ -87,6 +93,49 @@ def test_static_input_scales_and_modelopts_own_config(tmp_path, name):
     assert set(found) == {"a.weight", "a.input_scale"} and found["a.input_scale"] == 0.5
 
 
+@pytest.mark.parametrize(
+    ("settings", "scaling", "dynamic"),
+    [
+        (FP8_BLOCKS | {"activation_scheme": "dynamic", "fmt": "float8_e4m3fn"}, "128x128", True),
+        (FP8_BLOCKS | {"activation_scheme": "static"}, "128x128", False),
+        ({"quant_method": "mxfp8"}, "mxfp8", True),
+        ({"quant_method": "fbgemm_fp8"}, "rowwise", True),
+        (modelopt("FP8_PER_CHANNEL_PER_TOKEN"), "rowwise", True),
+        (modelopt("MXFP8"), "mxfp8", True),
+        (quark({"is_dynamic": True}, qscheme="per_channel"), "rowwise", True),
+        (quark({"is_dynamic": False}, qscheme="per_channel"), "rowwise", False),
+        (with_inputs(strategy="token", dynamic=True), "rowwise", True),
+        (with_inputs(strategy="tensor", dynamic=False), "rowwise", False),
+    ],
+)
+def test_an_input_scale_must_not_contradict_the_config(tmp_path, settings, scaling, dynamic):
+    tensors = parts(scaled(SHAPE, scaling))
+    assert set(read(save(tmp_path, tensors, settings))) == {"a.weight"}
+    save(tmp_path, tensors | {"a.input_scale": torch.tensor(0.5)}, settings)
+    if dynamic:
+        with pytest.raises(gb.CheckpointError, match=r"safetensors: a\.input_scale is a static input scale, but"):
+            read(tmp_path)
+    else:
+        assert read(tmp_path)["a.input_scale"] == 0.5
+
+
+@pytest.mark.parametrize("dialect", ["torchao", "comfyui"])
+def test_an_input_scale_must_not_contradict_the_metadata(tmp_path, dialect):
+    weight = scaled((128, 128), "mxfp8")
+    fields = {"block_size": 32, "is_swizzled_scales": True, "act_quant_kwargs": {"block_size": 32}}
+    data, scale, metadata = {
+        "torchao": (
+            *("a._weight_qdata", "a._weight_scale"),
+            {"tensor_names": '["a.weight"]', "a.weight": json.dumps({"_type": "MXTensor", "_data": fields})},
+        ),
+        "comfyui": ("a.weight", "a.weight_scale", {"_quantization_metadata": '{"layers": {"a": {"format": "mxfp8"}}}'}),
+    }[dialect]
+    tensors = {data: weight.data, scale: tiled(weight.scale).view(128, 4)}
+    assert_weight(read(save(tmp_path, tensors, metadata=metadata))["a.weight"], weight)
+    with pytest.raises(gb.CheckpointError, match="input_scale is a static input scale, but"):
+        read(save(tmp_path, tensors | {"a.input_scale": torch.tensor(0.5)}, metadata=metadata))
+
+
 def test_stacked_experts(tmp_path):
     weight = scaled((3, *SHAPE), "128x128")
     tensors = {"experts.up_proj": weight.data, "experts.up_proj_scale_inv": weight.scale}
@@ -154,6 +203,11 @@ def good():
         ({}, "fp8", "wanted an object"),
         ({}, FP8_BLOCKS | {"weight_block_size": [128, 0]}, "weight_block_size is"),
         ({}, FP8_BLOCKS | {"expert_dtype": "fp4"}, "expert_dtype is 'fp4'"),
+        ({}, FP8_BLOCKS | {"fmt": "e2m1"}, "fmt is 'e2m1'"),
+        ({}, FP8_BLOCKS | {"activation_scheme": "delayed"}, "activation_scheme is 'delayed'"),
+        ({}, with_inputs(type="int"), "input_activations: type is 'int'"),
+        ({}, with_inputs(num_bits=4), "input_activations: num_bits is 4"),
+        ({}, quark({"dtype": "int8"}, qscheme="per_tensor"), "input_tensors: dtype is 'int8'"),
         ({}, modelopt("NVFP4"), "quant_algo is 'NVFP4'"),
         ({}, quark(dtype="mx"), "dtype is 'mx'"),
         ({}, quark(qscheme="per_channel", ch_axis=1), "ch_axis is 1"),

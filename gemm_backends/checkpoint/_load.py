@@ -112,7 +112,8 @@ def _targets(model: Module, found: Checkpoint, layers: dict[str, Any]) -> tuple[
             unsaved.append(key)
     unused = found.plain.keys() - own.keys() - set(found.input_scales.values())
     if unused := {key for key in unused if not key.endswith("_extra_state")}:
-        warnings.warn(f"{found.where(min(unused))} and {len(unused) - 1} more have no place in the model", stacklevel=3)
+        others = f"and {len(unused) - 1} more have" if len(unused) > 1 else "has"
+        warnings.warn(f"{found.where(min(unused))} {others} no place in the model", stacklevel=3)
     return targets, unsaved
 
 

@@ -95,7 +95,7 @@ def tensors(file: Path) -> Iterator[tuple[str, Tensor | ScaledTensor]]:
         elif isinstance(value, ScaledTensor) or (isinstance(value, Tensor) and value.layout == torch.strided):
             yield str(key), value
         elif value is not None:
-            raise CheckpointError(f"{file}: {key} is a {type(value).__name__}; wanted a dense tensor")
+            raise CheckpointError(f"{file}: {key} has type {type(value).__name__}; wanted a dense tensor")
 
 
 def _rebuilt(

@@ -155,6 +155,11 @@ class Checkpoint(Mapping[str, Tensor | ScaledTensor]):
         weight = Weight(data, scale[1], scheme, self.where(scale[0]))
         weight.check()
         if input_scale:
+            if scheme.dynamic and not scheme.weight_only:
+                raise CheckpointError(
+                    f"{self.where(input_scale[0])} is a static input scale, but the scheme of {key} is dynamic; "
+                    "wanted no such scale, or a static scheme"
+                )
             dtype, shape = input_scale[1].spec
             if not dtype.is_floating_point or math.prod(shape) not in (1, math.prod(data.spec.shape[:-2])):
                 found = f"{self.where(input_scale[0])} is {dtype} of shape {shape}"

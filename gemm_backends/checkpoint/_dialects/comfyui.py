@@ -48,5 +48,5 @@ def _json_in(source: Source, key: str) -> _json.Fields:
 def _scheme(layer: _json.Fields) -> Scheme:
     weight_only = layer.get("full_precision_matrix_mult", bool, False)
     if layer.choice("format", ("float8_e4m3fn", "float8_e5m2", "mxfp8")) == "mxfp8":
-        return Scheme(SCALINGS["mxfp8"], weight_only, swizzled=True, padded_to=32)
+        return Scheme(SCALINGS["mxfp8"], weight_only, swizzled=True, padded_to=32, dynamic=True)
     return Scheme(SCALINGS["tensorwise"], weight_only)

@@ -20,7 +20,7 @@ def read(settings: Fields, source: Source) -> Dialect:
         if not group.part("weights"):
             continue
         settings.choice("format", _FORMATS)
-        scheme = Scheme(_block(group.part("weights")), weight_only=not group.part("input_activations"))
+        scheme = _scheme(group.part("weights"), group.part("input_activations"))
         for target in map(str, group.get("targets", list)):
             try:
                 if target.startswith("re:"):
@@ -40,10 +40,15 @@ def read(settings: Fields, source: Source) -> Dialect:
     return Dialect("compressed-tensors", scheme_of)
 
 
+def _scheme(weights: Fields, inputs: Fields) -> Scheme:
+    for arguments in filter(None, (weights, inputs)):
+        arguments.choice("type", ("float",))
+        arguments.choice("num_bits", (8,))
+        arguments.choice("symmetric", (True,), True)
+    return Scheme(_block(weights), weight_only=not inputs, dynamic=inputs.get("dynamic", bool, False))
+
+
 def _block(weights: Fields) -> Block:
-    weights.choice("type", ("float",))
-    weights.choice("num_bits", (8,))
-    weights.choice("symmetric", (True,), True)
     strategy = weights.choice("strategy", ("tensor", "channel", "group", "block"))
     if strategy == "group":
         return 1, weights.size("group_size")

@@ -10,12 +10,16 @@ def read(settings: Fields, source: Source) -> Dialect:
     name = settings.get("quant_method", str)
     for fields in (settings, source.config):
         fields.choice("expert_dtype", ("fp8",), "fp8")
+    if not any(encoding in settings.get("fmt", str, "e4m3").lower() for encoding in ("e4m3", "e5m2")):
+        raise settings.wrong("fmt", "e4m3 or e5m2")
+    unless_said = "dynamic" if name == "mxfp8" else "static"  # which still measures an input that has no scale
+    dynamic = settings.choice("activation_scheme", ("dynamic", "static"), unless_said) == "dynamic"
     block = SCALINGS["mxfp8" if name == "mxfp8" else "tensorwise"]
     if settings.values.get("weight_block_size") is not None:
         rows, columns = settings.sizes("weight_block_size", 2)
         block = rows, columns
-    return Dialect(name, lambda key: Scheme(block))
+    return Dialect(name, lambda key: Scheme(block, dynamic=dynamic))
 
 
 def read_fbgemm(settings: Fields, source: Source) -> Dialect:
-    return Dialect("fbgemm_fp8", lambda key: Scheme(SCALINGS["rowwise"], transposed=not is_layer(key)))
+    return Dialect("fbgemm_fp8", lambda key: Scheme(SCALINGS["rowwise"], transposed=not is_layer(key), dynamic=True))

@@ -9,10 +9,10 @@ from gemm_backends.checkpoint._source import Source
 
 _ALGORITHMS = {
     "FP8": Scheme(SCALINGS["tensorwise"]),
-    "FP8_PER_CHANNEL_PER_TOKEN": Scheme(SCALINGS["rowwise"]),
+    "FP8_PER_CHANNEL_PER_TOKEN": Scheme(SCALINGS["rowwise"], dynamic=True),
     "FP8_PB": Scheme(SCALINGS["128x128"]),
     "FP8_PB_WO": Scheme(SCALINGS["128x128"], weight_only=True),
-    "MXFP8": Scheme(SCALINGS["mxfp8"]),
+    "MXFP8": Scheme(SCALINGS["mxfp8"], dynamic=True),
 }
 _TRANSPOSED_EXPERTS = ("llama4", "llama4_text", "gpt_oss")
 

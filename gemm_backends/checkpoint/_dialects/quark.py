@@ -7,6 +7,8 @@ from gemm_backends.checkpoint._dialects.scheme import Dialect, Scheme, layer_of
 from gemm_backends.checkpoint._json import Fields
 from gemm_backends.checkpoint._source import Source
 
+_DTYPES = ("fp8_e4m3", "fp8_e5m2")
+
 
 def read(settings: Fields, source: Source) -> Dialect:
     settings.part("export").choice("weight_format", ("real_quantized",), "real_quantized")
@@ -21,12 +23,15 @@ def read(settings: Fields, source: Source) -> Dialect:
 
 
 def _scheme(layer: Fields) -> Scheme | None:
-    weight = layer.part("weight")
-    return Scheme(_block(weight), weight_only=not layer.values.get("input_tensors")) if weight else None
+    if not (weight := layer.part("weight")):
+        return None
+    if inputs := layer.part("input_tensors"):
+        inputs.choice("dtype", _DTYPES)
+    return Scheme(_block(weight), weight_only=not inputs, dynamic=inputs.get("is_dynamic", bool, False))
 
 
 def _block(weight: Fields) -> Block:
-    weight.choice("dtype", ("fp8_e4m3", "fp8_e5m2"))
+    weight.choice("dtype", _DTYPES)
     kind = weight.choice("qscheme", ("per_tensor", "per_channel", "per_group", "per_block"))
     if kind == "per_channel":
         weight.choice("ch_axis", (0, -2), 0)

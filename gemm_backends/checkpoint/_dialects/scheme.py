@@ -15,6 +15,7 @@ class Scheme:
     swizzled: bool = False
     padded_to: int = 1  # N and K, whose true sizes only the model knows
     transposed: bool = False  # it is stored as [..., K, N]
+    dynamic: bool = False  # its producer says that each input is measured, so no stored scale may apply to one
 
 
 @dataclass(frozen=True)

@@ -31,9 +31,10 @@ def read(source: Source) -> Dialect:
         renamed |= {data: key, scale: f"{key}_scale"}
         weight_only = not fields.part("act_quant_kwargs")
         if kind == "MXTensor":
-            schemes[key] = Scheme((1, fields.size("block_size")), weight_only, fields.get("is_swizzled_scales", bool))
+            block, swizzled = (1, fields.size("block_size")), fields.get("is_swizzled_scales", bool)
         else:
-            schemes[key] = Scheme(_block(fields, source.entries[data].spec.shape), weight_only)
+            block, swizzled = _block(fields, source.entries[data].spec.shape), False
+        schemes[key] = Scheme(block, weight_only, swizzled, dynamic=True)
     return Dialect("torchao", schemes.get, renamed, metadata=frozenset(described))
 
 
