@@ -19,7 +19,7 @@ from gemm_backends._bench.accuracy import row_error
 from gemm_backends._blocks import ceil_div, padded_to, round_up
 from gemm_backends._cli.info import environment, print_environment
 from gemm_backends._cli.output import print_table
-from gemm_backends._kernels.cuda import prefill, rebase
+from gemm_backends._kernels.cuda import launches, prefill, rebase
 
 ALLOWED_ERROR = 8e-3  # the card's own, for data with outliers
 PREFILL_ROWS, DECODE_ROWS = 4096, 16
@@ -41,8 +41,9 @@ def flagged_rows(a: gb.ScaledTensor, w: gb.ScaledTensor) -> int:
     problem = gb.explain_matmul(a, w.T).problem
     at = rebase.Scratch.of(problem)
     scratch = torch.empty(at.end, dtype=torch.uint8, device=a.device)
-    operands, no_offsets = (tensor.data_ptr() for tensor in (a.data, w.data, a.scale, w.scale)), 0
-    rebase.bind(problem, a.device)(*operands, no_offsets, scratch.data_ptr(), torch.cuda.current_stream().cuda_stream)
+    operands, no_bias_or_output = (tensor.data_ptr() for tensor in (a.data, w.data, a.scale, w.scale)), (0, 0)
+    run = launches.load(rebase.passes(problem).launches, a.device)
+    run((*operands, *no_bias_or_output, scratch.data_ptr()), torch.cuda.current_stream().cuda_stream)
     return int(scratch[at.flags : at.weight].repeat_interleave(prefill.FLAG_ROWS)[: problem.m].sum())
 
 

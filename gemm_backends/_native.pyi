@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Sequence
+from collections import abc
 
 class Type(enum.Enum):
     float32 = 0
@@ -69,6 +69,16 @@ class Kernel:
 
 class Launch:
     def __init__(
-        self, kernel: Kernel, blocks: int, cluster: int, boxes: Sequence[Sequence[int]], constants: bytes, /
+        self,
+        kernel: Kernel,
+        blocks: int,
+        places: abc.Sequence[tuple[int, int]],
+        constants: bytes,
+        cluster: int,
+        boxes: abc.Sequence[abc.Sequence[int]],
+        /,
     ) -> None: ...
-    def run(self, addresses: Sequence[int], stream: int, /) -> None: ...
+
+class Sequence:
+    def __init__(self, launches: abc.Sequence[Launch], /) -> None: ...
+    def run(self, addresses: abc.Sequence[int], stream: int, /) -> None: ...

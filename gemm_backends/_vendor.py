@@ -1,9 +1,9 @@
-"""The vendor library that torch has loaded, its handles, and the current device and stream."""
+"""The vendor library that torch has loaded, its handles, and torch's current device, stream and allocator."""
 
 import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
@@ -110,6 +110,18 @@ def on_device(device: torch.device, function: Callable[_P, _R]) -> Callable[_P, 
             return function(*arguments, **keywords)
 
     return guarded
+
+
+def allocator(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device, strides: Sequence[int] | None = None
+) -> Callable[[], torch.Tensor]:
+    """A function that returns a new empty tensor. On a GPU it goes round the dispatcher, as compiled code does."""
+    shape = tuple(shape)
+    strides = torch.empty(shape, device="meta").stride() if strides is None else tuple(strides)
+    direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+    if device.type == "cuda" and direct:
+        return on_device(device, functools.partial(direct, shape, strides, dtype))
+    return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
 
 
 def stop_preloading_arguments() -> None:

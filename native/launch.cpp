@@ -10,6 +10,8 @@
 namespace gb {
 namespace {
 
+constexpr size_t kArgumentMaps = 6;  // room for a kernel's struct, counted in the tensor maps that it is aligned for
+
 void* find(const char* name) {
   static void* const library = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL);
   void* address = library ? dlsym(library, name) : nullptr;
@@ -74,23 +76,37 @@ Kernel::Kernel(std::string_view cubin, const std::string& name, int device, unsi
   set(function, driver::kPreferredSharedPercent, 100);
 }
 
-Launch::Launch(const Kernel& kernel, unsigned blocks, unsigned cluster, std::vector<Boxes> boxes,
-               std::string_view constants)
-    : kernel_(kernel), blocks_(blocks), cluster_(cluster), boxes_(std::move(boxes)), constants_(constants) {}
+Launch::Launch(const Kernel& kernel, unsigned blocks, std::vector<Place> places, std::string_view constants,
+               unsigned cluster, std::vector<Boxes> boxes)
+    : kernel_(kernel),
+      blocks_(blocks),
+      cluster_(cluster),
+      places_(std::move(places)),
+      boxes_(std::move(boxes)),
+      constants_(constants) {
+  const size_t maps = boxes_.size(), rest_bytes = (places_.size() - maps) * sizeof(uintptr_t) + constants_.size();
+  if (places_.size() < maps ||
+      maps * sizeof(driver::TensorMap) + rest_bytes > kArgumentMaps * sizeof(driver::TensorMap)) {
+    throw std::invalid_argument("a launch has fewer places than tensor maps, or too many arguments");
+  }
+}
 
 void Launch::run(const std::vector<uintptr_t>& addresses, uintptr_t stream) const {
   using namespace driver;
   static const Function<const LaunchConfig*, void*, void**, void**> launch("cuLaunchKernelEx");
-  TensorMap arguments[6] = {};  // room for the struct, aligned as its maps must be
-  const size_t maps = boxes_.size(), address_bytes = (addresses.size() - maps) * sizeof(uintptr_t);
-  if (addresses.size() < maps || maps * sizeof(TensorMap) + address_bytes + constants_.size() > sizeof(arguments)) {
-    throw std::invalid_argument("a launch has fewer addresses than tensor maps, or too many arguments");
-  }
   enter(kernel_.context);
-  for (size_t i = 0; i < maps; ++i) encode(arguments[i], addresses[i], boxes_[i]);
-  char* const rest = reinterpret_cast<char*>(arguments + maps);
-  std::memcpy(rest, addresses.data() + maps, address_bytes);
-  std::memcpy(rest + address_bytes, constants_.data(), constants_.size());
+  TensorMap arguments[kArgumentMaps] = {};
+  char* rest = reinterpret_cast<char*>(arguments + boxes_.size());
+  for (size_t i = 0; i < places_.size(); ++i) {
+    const uintptr_t address = addresses.at(places_[i].first) + places_[i].second;
+    if (i < boxes_.size()) {
+      encode(arguments[i], address, boxes_[i]);
+    } else {
+      std::memcpy(rest, &address, sizeof(address));
+      rest += sizeof(address);
+    }
+  }
+  std::memcpy(rest, constants_.data(), constants_.size());
 
   const LaunchAttribute attributes[] = {{kProgrammaticStreamSerialization, {1}}, {kClusterDimension, {cluster_, 1, 1}}};
   const LaunchConfig config{

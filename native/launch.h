@@ -6,6 +6,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace gb {
@@ -22,11 +23,15 @@ struct Kernel {
 // A matrix that a kernel fetches in boxes 128 bytes wide: its rows, the bytes in a row and between rows, a box's rows.
 using Boxes = std::array<uint64_t, 4>;
 
-// The kernel takes a single struct: a tensor map for each of `boxes`, made from the first addresses that `run` is given;
-// the other addresses; then `constants`. It may start early, and so must wait for the kernel before it.
+// An address: which of those that a call gives, and a count of bytes beyond it.
+using Place = std::pair<size_t, size_t>;
+
+// The kernel takes a single struct: a tensor map for each of `boxes`, at the first `places`; the other places'
+// addresses; then `constants`. It may start early, and so must wait for the kernel before it.
 class Launch {
  public:
-  Launch(const Kernel& kernel, unsigned blocks, unsigned cluster, std::vector<Boxes> boxes, std::string_view constants);
+  Launch(const Kernel& kernel, unsigned blocks, std::vector<Place> places, std::string_view constants, unsigned cluster,
+         std::vector<Boxes> boxes);
 
   // Safe to call from several threads.
   void run(const std::vector<uintptr_t>& addresses, uintptr_t stream) const;
@@ -34,8 +39,18 @@ class Launch {
  private:
   Kernel kernel_;
   unsigned blocks_, cluster_;
+  std::vector<Place> places_;
   std::vector<Boxes> boxes_;
   std::string constants_;
+};
+
+// The launches that make up one product.
+struct Sequence {
+  void run(const std::vector<uintptr_t>& addresses, uintptr_t stream) const {
+    for (const Launch& launch : launches) launch.run(addresses, stream);
+  }
+
+  std::vector<Launch> launches;
 };
 
 }  // namespace gb

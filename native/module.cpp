@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -80,8 +81,12 @@ NB_MODULE(_native, module) {
               unsigned shared_bytes) { new (self) Kernel(view(cubin), name, device, threads, shared_bytes); });
 
   nb::class_<Launch>(module, "Launch")
-      .def("__init__",
-           [](Launch* self, const Kernel& kernel, unsigned blocks, unsigned cluster, std::vector<Boxes> boxes,
-              nb::bytes constants) { new (self) Launch(kernel, blocks, cluster, std::move(boxes), view(constants)); })
-      .def("run", &Launch::run, nb::call_guard<nb::gil_scoped_release>());
+      .def("__init__", [](Launch* self, const Kernel& kernel, unsigned blocks, std::vector<Place> places,
+                          nb::bytes constants, unsigned cluster, std::vector<Boxes> boxes) {
+        new (self) Launch(kernel, blocks, std::move(places), view(constants), cluster, std::move(boxes));
+      });
+
+  nb::class_<Sequence>(module, "Sequence")
+      .def("__init__", [](Sequence* self, std::vector<Launch> launches) { new (self) Sequence{std::move(launches)}; })
+      .def("run", &Sequence::run, nb::call_guard<nb::gil_scoped_release>());
 }

@@ -11,6 +11,7 @@ import gemm_backends as gb
 from gemm_backends import _device
 from gemm_backends._kernels.cuda import decode_tiles, prefill_tiles, source
 from gemm_backends._kernels.cuda.designs import DESIGNS
+from gemm_backends._kernels.cuda.launches import Function, Launch, Place
 
 # Each laps the ring of stages, and has clusters and ragged edges.
 CASES = {
@@ -64,7 +65,7 @@ def test_a_planted_fault_is_caught(emulate, monkeypatch, route, right, wrong, re
 def run(body, out):
     text = f"""struct Arguments {{ int* out; }};
         extern "C" __global__ void kernel(const __grid_constant__ Arguments a) {{ {body} }}"""
-    cuda_emulator.launch(source.Function(text, "kernel", 96), out.device, 1, b"")((out.data_ptr(),), 0)
+    cuda_emulator.load([Launch(Function(text, "kernel", 96), 1, [Place(0)], b"")], out.device)((out.data_ptr(),), 0)
     return out
 
 

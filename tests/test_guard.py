@@ -9,7 +9,7 @@ from support.oracle import E4M3, E8M0, assert_product, values
 
 import gemm_backends as gb
 from gemm_backends import _device
-from gemm_backends._kernels.cuda import prefill
+from gemm_backends._kernels.cuda import launches, prefill
 from gemm_backends._kernels.cuda import rebase as cuda_passes
 
 PROMISED = 2e-3
@@ -30,9 +30,10 @@ def on_hopper(a, w):
     problem = gb.explain_matmul(a, w.T).problem
     (m, k), n, at = a.shape, problem.n, cuda_passes.Scratch.of(problem)
     scratch = torch.empty(at.end, dtype=torch.uint8, device=a.device)
-    operands, no_offsets = (t.data_ptr() for t in (a.data, w.data, a.scale, w.scale)), 0
+    operands, no_bias_or_output = (t.data_ptr() for t in (a.data, w.data, a.scale, w.scale)), (0, 0)
     stream = torch.cuda.current_stream().cuda_stream if a.data.is_cuda else 0
-    cuda_passes.bind(problem, a.device)(*operands, no_offsets, scratch.data_ptr(), stream)
+    run = launches.load(cuda_passes.passes(problem).launches, a.device)
+    run((*operands, *no_bias_or_output, scratch.data_ptr()), stream)
 
     def part(start, rows, row_bytes, dtype):
         return scratch[start : start + rows * row_bytes].view(rows, row_bytes).view(dtype)

@@ -1,7 +1,6 @@
 """One product, described once from example tensors, then planned and bound for every call like it."""
 
 import dataclasses
-import functools
 import math
 import warnings
 from collections.abc import Callable
@@ -136,9 +135,7 @@ class Product:
             return _into_given(kernel, self.out_is_matrix)
 
         shape, taller = self.out_shape, plan.steps.taller_out
-        allocate = functools.partial(
-            torch.empty, plan.adapted.out.shape if taller else shape, dtype=self.problem.out.dtype, device=device
-        )
+        allocate = _vendor.allocator(plan.adapted.out.shape if taller else shape, self.problem.out.dtype, device)
 
         def run(a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, bias: Tensor | None, _: Tensor | None) -> Tensor:
             out = allocate()

@@ -1,12 +1,12 @@
 """Allocates and fills the results of one kind of `quantize` call."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from gemm_backends import _vendor
 from gemm_backends._blocks import grid_shape
 from gemm_backends._device import Device
 from gemm_backends._kernels import quantize_torch
@@ -30,7 +30,7 @@ def empty_result(
 
 
 def allocator(like: Tensor, device: torch.device) -> Callable[[], Tensor]:
-    return functools.partial(torch.empty_strided, like.shape, like.stride(), dtype=like.dtype, device=device)
+    return _vendor.allocator(like.shape, like.dtype, device, like.stride())
 
 
 def _wants_rows_first(how: Quantisation, device: Device) -> bool:

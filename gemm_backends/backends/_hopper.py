@@ -34,7 +34,7 @@ class HopperBackend:
         if decode_tiles.scale_step(problem) is None:
             blocks = f"{block_name(a.block)} x {block_name(b.block)}"
             return f"it needs blocks that span a multiple of 32 along K; found {blocks}"
-        designs = {name: design for name, design in DESIGNS.items() if design.applies(problem, device)}
+        designs = {name: design for name, design in DESIGNS.items() if design.applies(problem)}
         if not designs:
             return "precision='exact' rules out FP8 tensor cores, whose sums are narrower than float32"
         return [

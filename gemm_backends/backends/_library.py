@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 CHOICES = [(place,) for place in range(8)]
 _Launch = tuple[Callable[..., None], int]  # with the bytes of workspace that it needs
+_Ready = tuple[Callable[..., None], Callable[[], Tensor] | None]  # with what allocates them, if there are any
 
 
 @functools.lru_cache(maxsize=64)
@@ -185,19 +186,24 @@ class Library:
 
 def _kernel(handles: _vendor.Handles, choose: Callable[["_native.Handle"], _Launch], device: torch.device) -> Kernel:
     current_stream = _vendor.stream_getter(device)
-    first = handles.of(current_stream())
     # hipBLASLt generates some kernels while it proposes algorithms, and keeps them with the handle that was asked.
-    launches = {first: choose(first)}
+    launches: dict[_native.Handle, _Ready] = {}
+
+    def add(handle: "_native.Handle") -> _Ready:
+        launch, size = choose(handle)
+        return launches.setdefault(handle, (launch, _vendor.allocator((size,), torch.uint8, device) if size else None))
+
+    add(handles.of(current_stream()))
 
     def kernel(
         a: Tensor, a_scale: Tensor | None, b: Tensor, b_scale: Tensor | None, bias: Tensor | None, out: Tensor
     ) -> None:
         stream = current_stream()
         handle = handles.of(stream)
-        launch, workspace_bytes = launches.get(handle) or launches.setdefault(handle, choose(handle))
+        launch, allocate = launches.get(handle) or add(handle)
         # Each call borrows its workspace from torch's allocator, which orders reuse by stream and gives a capture
         # memory that lasts as long as its graph. So no two streams, threads or graphs can share one.
-        workspace = torch.empty(workspace_bytes, dtype=torch.uint8, device=device) if workspace_bytes else None
+        workspace = allocate() if allocate else None
         launch(
             a.data_ptr(),
             0 if a_scale is None else a_scale.data_ptr(),

@@ -199,13 +199,24 @@ def _tensor_map(address, rows, row_bytes, stride, box_rows):
     return struct.pack("5Q88x", address, rows, row_bytes, stride, box_rows)
 
 
-def launch(function, device, blocks, constants, cluster=1, boxes=()):
-    """Stands in for `source.launch`. The schedule follows from torch's seed, and differs from one run to the next."""
+def load(launches, device):
+    """Stands in for `launches.load`. The schedule follows from torch's seed, and differs from one run to the next."""
+    runs = [_launch(*each) for each in launches]
+
+    def run(addresses, stream):
+        for each in runs:
+            each(addresses)
+
+    return run
+
+
+def _launch(function, blocks, places, constants, cluster, boxes):
     text, name, threads, shared_bytes = function
     module, seeds = _module(text), itertools.count(torch.initial_seed())
     least, most = (ctypes.c_int * 2).in_dll(module, f"{name}_sizes")
 
-    def run(addresses, stream):
+    def run(given):
+        addresses = [given[index] + offset for index, offset in places]
         fits = 0 < blocks < 2**31 and 0 < cluster <= 8 and 0 < threads <= 1024 and shared_bytes <= 227 * 1024
         if not fits or blocks % cluster:
             raise KernelFault(f"{name} cannot be launched with {blocks=}, {cluster=}, {threads=}, {shared_bytes=}")

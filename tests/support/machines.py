@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from gemm_backends import _cache, _device, _vendor
-from gemm_backends._kernels.cuda import source as cuda_source
+from gemm_backends._kernels.cuda import launches
 from gemm_backends.backends._hopper import HopperBackend
 from support import cuda_emulator
 from support.oracle import E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ
@@ -95,7 +95,7 @@ class Machine:
         )
         monkeypatch.setattr(_vendor, "library_path", stand_in_path)
         if has_cuda:
-            monkeypatch.setattr(cuda_source, "launch", cuda_emulator.launch)
+            monkeypatch.setattr(launches, "load", cuda_emulator.load)
             monkeypatch.setattr(HopperBackend, "routes", _routes_of_a_whole_card)
         forget()
 

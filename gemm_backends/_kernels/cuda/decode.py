@@ -8,6 +8,7 @@ import torch
 from gemm_backends._blocks import WHOLE
 from gemm_backends._kernels.cuda import source
 from gemm_backends._kernels.cuda.decode_tiles import MIN_DIRECT_TOKENS, STAGE_K, Tiles, is_direct, scale_step
+from gemm_backends._kernels.cuda.launches import Function, Launch, Places
 from gemm_backends._kernels.tiles import scale_walk
 from gemm_backends._problem import Problem
 
@@ -95,7 +96,7 @@ class Variant:
         """Enough to keep any more than `blocks` off a multiprocessor. What is left lets `widen_tokens` overlap."""
         return max(self._shared_bytes(self.stages), _SHARED_BYTES // (self.blocks + 1))
 
-    def function(self) -> source.Function:
+    def function(self) -> Function:
         length, width, depth = self.pieces
         constants = {
             "GROUPED": self.grouped,
@@ -122,14 +123,11 @@ class Variant:
         }
         types = (self.x_dtype if self.wide else self.w_dtype, self.x_dtype)
         products = "".join(source.mma(tokens, *types, self.wide) for tokens in sorted({width, self.tokens}))
-        return source.Function(source.assemble(constants, products, *_FILES), "decode", self.threads, self.shared_bytes)
+        return Function(source.assemble(constants, products, *_FILES), "decode", self.threads, self.shared_bytes)
 
 
-def bind(problem: Problem, tiles: Tiles, device: torch.device) -> source.Run:
-    """It takes the addresses of a and b, of their scales, of the bias or the offsets, and of the output.
-
-    The operands' addresses and row strides must be multiples of 16 bytes. Raises RuntimeError if it cannot be loaded.
-    """
+def launch(problem: Problem, tiles: Tiles, at: Places) -> Launch:
+    """The operands' addresses and row strides must be multiples of 16 bytes."""
     variant, out, bias = Variant.of(problem, tiles), problem.out, problem.bias
     constants, boxes = b"", []
     tile_tokens = tiles.used_tokens(problem)
@@ -146,4 +144,4 @@ def bind(problem: Problem, tiles: Tiles, device: torch.device) -> source.Run:
         *(*types, problem.accumulate, in_fours, problem.gain),
     )
     constants += source.stack_struct(problem.b)
-    return source.launch(variant.function(), device, tiles.count(problem), constants, tiles.splits, boxes)
+    return Launch(variant.function(), tiles.count(problem), at, constants, tiles.splits, boxes)

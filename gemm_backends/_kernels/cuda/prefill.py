@@ -8,6 +8,7 @@ from gemm_backends._blocks import WHOLE
 from gemm_backends._device import Device
 from gemm_backends._kernels.cuda import source
 from gemm_backends._kernels.cuda.decode_tiles import STAGE_K, scale_step
+from gemm_backends._kernels.cuda.launches import Function, Launch, Place, Places
 from gemm_backends._kernels.cuda.prefill_tiles import ROWS, Rows, Tiles, is_aligned, sends_boxes
 from gemm_backends._problem import Problem
 
@@ -24,7 +25,7 @@ def _step(problem: Problem) -> int:
     return STAGE_K if step == WHOLE else step
 
 
-def function(problem: Problem, tiles: Tiles, rows: Rows) -> source.Function:
+def function(problem: Problem, tiles: Tiles, rows: Rows) -> Function:
     """M never changes it, and N only through the output's alignment or a single block of weight rows."""
     a, b, out, step, span = problem.a, problem.b, problem.out, _step(problem), tiles.span(problem, rows)
     scale_bytes = 4 * STAGE_K // step * (ROWS + (tiles.columns if span == 1 else 16))
@@ -50,28 +51,26 @@ def function(problem: Problem, tiles: Tiles, rows: Rows) -> source.Function:
         constants[f"{name}_E8M0"] = operand.has_e8m0_scales
         constants[f"{name}_PACKED"] = source.is_packed(operand, problem.k)
     product = source.mma(tiles.width, a.data.dtype, b.data.dtype, in_registers=False)
-    return source.Function(source.assemble(constants, product, *_FILES), "prefill", _THREADS, _SHARED_BYTES)
+    return Function(source.assemble(constants, product, *_FILES), "prefill", _THREADS, _SHARED_BYTES)
 
 
-def bind(problem: Problem, tiles: Tiles, rows: Rows, description: Device, device: torch.device) -> source.Run:
-    """It takes the addresses of a and b, of their scales, of the bias or the offsets, of the output, and of any flags.
-
-    The operands' addresses and row strides must be multiples of 16 bytes. Raises RuntimeError if it cannot be loaded.
-    """
+def launch(problem: Problem, tiles: Tiles, rows: Rows, device: Device, at: Places, flags: Place | None) -> Launch:
+    """The operands' addresses and row strides must be multiples of 16 bytes. `Rows.ALL` needs no `flags`."""
     out, bias, sends = problem.out, problem.bias, sends_boxes(problem)
     boxes = [
         (problem.m, problem.k, problem.a.data.strides[0], ROWS),
         (source.tall_rows(problem.b.data), problem.k, problem.b.data.strides[0], tiles.columns // tiles.cluster),
         (problem.m, problem.n * out.dtype.itemsize, out.strides[0] * out.dtype.itemsize, _BOX_ROWS),
     ]
-    constants = b"".join(source.scales_struct(operand, _step(problem)) for operand in (problem.a, problem.b))
+    constants = b"" if flags else struct.pack("P", 0)
+    constants += b"".join(source.scales_struct(operand, _step(problem)) for operand in (problem.a, problem.b))
     constants += struct.pack(
         "3q4if4x",
         *(*out.strides, bias.strides[1] if bias else 0, problem.m, problem.n, problem.k),
         *(source.WIDE_TYPES.index(bias.dtype) if bias else 0, problem.gain),
     )
     constants += source.stack_struct(problem.b)
-    blocks = tiles.clusters(problem, description) * tiles.cluster
-    run = source.launch(function(problem, tiles, rows), device, blocks, constants, tiles.cluster, boxes[: 2 + sends])
-    no_flags = (0,) * (rows == Rows.ALL)
-    return lambda given, stream: run(given[:2] + given[5 : 5 + sends] + given[2:] + no_flags, stream)
+    blocks = tiles.clusters(problem, device) * tiles.cluster
+    mapped = (at.a, at.b, at.out)[: 2 + sends]
+    places = (*mapped, at.a_scale, at.b_scale, at.bias, at.out, *([flags] if flags else []))
+    return Launch(function(problem, tiles, rows), blocks, places, constants, tiles.cluster, boxes[: len(mapped)])

@@ -2,7 +2,6 @@
 
 import itertools
 import struct
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -12,6 +11,7 @@ from gemm_backends._blocks import ceil_div, round_up
 from gemm_backends._device import Device
 from gemm_backends._encodings import E8M0, ENCODINGS
 from gemm_backends._kernels.cuda import source
+from gemm_backends._kernels.cuda.launches import GIVEN, Function, Launch, Place, Places, in_scratch
 from gemm_backends._kernels.cuda.prefill import FLAG_ROWS
 from gemm_backends._problem import Matrix, Operand, Problem
 
@@ -66,7 +66,7 @@ def _text(dtype: torch.dtype, *files: str, **constants: float) -> str:
     return source.assemble({**shared, **constants}, "", "rebase.cuh", *files)
 
 
-def tokens_function(dtype: torch.dtype, k: int, grouped: bool = False) -> source.Function:
+def tokens_function(dtype: torch.dtype, k: int, grouped: bool = False) -> Function:
     wide, threads = dtype in source.WIDE_TYPES, _MAX_THREADS // (2 if 2 * k <= _MAX_THREADS * CODES else 1)
     text = _text(
         *(dtype, "groups.cuh", "rebase_tokens.cu"),
@@ -80,46 +80,47 @@ def tokens_function(dtype: torch.dtype, k: int, grouped: bool = False) -> source
         MAX_ROW_LOSS=_rebased.MAX_ROW_LOSS,
         MAX_WEIGHT_LOSS=_rebased.MAX_WEIGHT_LOSS,
     )
-    return source.Function(text, "rebase_tokens", threads)
+    return Function(text, "rebase_tokens", threads)
 
 
-def weight_functions(problem: Problem) -> list[tuple[source.Function, int]]:
+def weight_functions(problem: Problem) -> list[tuple[Function, int]]:
     """Each with its count of blocks."""
     sizes = {"THREADS": _WEIGHT_THREADS, "SUMMING_THREADS": _SUMMING_THREADS, "ROW_LANES": _ROW_LANES, "STRIP": _STRIP}
     text = _text(problem.b.data.dtype, "rebase_weight.cu", **sizes)
     return [
-        (source.Function(text, "find_tops", _WEIGHT_THREADS), ceil_div(problem.n, _WEIGHT_THREADS // _ROW_LANES)),
-        (source.Function(text, "shift_weight", _WEIGHT_THREADS), most_blocks(problem)),
-        (source.Function(text, "sum_columns", _SUMMING_THREADS), ceil_div(problem.k, _rebased.GROUP)),
+        (Function(text, "find_tops", _WEIGHT_THREADS), ceil_div(problem.n, _WEIGHT_THREADS // _ROW_LANES)),
+        (Function(text, "shift_weight", _WEIGHT_THREADS), most_blocks(problem)),
+        (Function(text, "sum_columns", _SUMMING_THREADS), ceil_div(problem.k, _rebased.GROUP)),
     ]
 
 
-def bind(problem: Problem, device: torch.device) -> Callable[..., tuple[int, ...]]:
-    """A function of the addresses of a and b, of their scales, of any offsets and of the `Scratch`, and of a stream.
+class Passes(NamedTuple):
+    """With where their results lie, for the product of the unflagged rows and for that of the flagged ones."""
 
-    It returns the addresses of `Scratch`'s first six. Raises RuntimeError if a kernel cannot be loaded.
-    """
+    launches: list[Launch]
+    unflagged: Places
+    flagged: Places
+    flags: Place
 
-    def launch(function: source.Function, blocks: int, operand: Operand, first: bytes = b"") -> source.Run:
+
+def passes(problem: Problem) -> Passes:
+    def describe(operand: Operand) -> bytes:
         sizes = struct.pack("q2i", operand.data.strides[0] * operand.data.dtype.itemsize, *operand.data.shape)
-        return source.launch(function, device, blocks, first + source.scales_struct(operand, 32) + sizes)
+        return source.scales_struct(operand, 32) + sizes
 
-    *places, _ = Scratch.of(problem)
-    norms_at, grouped = problem.b.norms_at, problem.groups is not None
-    weight_passes = [launch(*each, problem.b) for each in weight_functions(problem) if norms_at is None]
-    tokens_pass = launch(
-        *(tokens_function(problem.a.data.dtype, problem.k, grouped), ceil_div(problem.m, FLAG_ROWS), problem.a),
-        source.stack_struct(problem.b) if grouped else b"",
+    x, shared_scales, scales, flags, weight, tops, norms, sums, _ = map(in_scratch, Scratch.of(problem))
+    if problem.b.norms_at is None:
+        places = (GIVEN.b, GIVEN.b_scale, weight, tops, norms, sums)
+        launches = [Launch(*each, places, describe(problem.b)) for each in weight_functions(problem)]
+    else:
+        launches, weight, tops, norms = [], GIVEN.b, GIVEN.b_scale, GIVEN.b_scale._replace(offset=problem.b.norms_at)
+    grouped = problem.groups is not None
+    offsets, stack = ((GIVEN.bias,), source.stack_struct(problem.b)) if grouped else ((), b"")
+    tokens_pass = Launch(
+        tokens_function(problem.a.data.dtype, problem.k, grouped),
+        ceil_div(problem.m, FLAG_ROWS),
+        (GIVEN.a, GIVEN.a_scale, norms, x, shared_scales, scales, flags, *offsets),
+        stack + describe(problem.a),
     )
-
-    def run(a: int, b: int, a_scale: int, b_scale: int, offsets: int, scratch: int, stream: int) -> tuple[int, ...]:
-        x, shared_scales, scales, flags, weight, tops, norms, sums = [scratch + place for place in places]
-        if norms_at is not None:
-            weight, tops, norms = b, b_scale, b_scale + norms_at
-        for weight_pass in weight_passes:
-            weight_pass((b, b_scale, weight, tops, norms, sums), stream)
-        addresses = (a, a_scale, norms, x, shared_scales, scales, flags)
-        tokens_pass((*addresses, offsets) if grouped else addresses, stream)
-        return x, shared_scales, scales, flags, weight, tops
-
-    return run
+    unflagged = GIVEN._replace(a=x, b=weight, a_scale=shared_scales, b_scale=tops)
+    return Passes([*launches, tokens_pass], unflagged, GIVEN._replace(a=x, a_scale=scales), flags)

@@ -1,55 +1,19 @@
-"""Puts CUDA kernels together from this folder's files, loads them, and describes scales to them."""
+"""Puts CUDA kernels together from this folder's files, and describes scales to them."""
 
 import functools
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from gemm_backends import _nvrtc
 from gemm_backends._blocks import WHOLE, ceil_div
 from gemm_backends._kernels.tiles import scale_walk
 from gemm_backends._problem import Matrix, Operand
 
-if TYPE_CHECKING:
-    from gemm_backends import _native
-
-Run = Callable[[tuple[int, ...], int], None]  # takes addresses and a stream
-
 PTX_TYPES = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2", torch.bfloat16: "bf16", torch.float16: "f16"}
 WIDE_TYPES = (torch.bfloat16, torch.float16, torch.float32)  # as numbers.cuh counts them
 _HEADERS = ("hopper.cuh", "numbers.cuh", "scales.cuh")
-
-
-class Function(NamedTuple):
-    text: str
-    name: str
-    threads: int
-    shared_bytes: int = 0
-
-
-def launch(
-    function: Function,
-    device: torch.device,
-    blocks: int,
-    constants: bytes,
-    cluster: int = 1,
-    boxes: Sequence[tuple[int, int, int, int]] = (),
-) -> Run:
-    """See native/launch.h. Raises RuntimeError if the function cannot be compiled or loaded."""
-    from gemm_backends import _native
-
-    return _native.Launch(_loaded(function, device.index), blocks, cluster, boxes, constants).run
-
-
-@functools.cache
-def _loaded(function: Function, device_index: int) -> "_native.Kernel":
-    from gemm_backends import _native
-
-    text, name, threads, shared_bytes = function
-    return _native.Kernel(_nvrtc.cubin(text), name, device_index, threads, shared_bytes)
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from gemm_backends._device import Device
 from gemm_backends._encodings import E8M0
 from gemm_backends._kernels.cuda import source
 from gemm_backends._kernels.cuda.decode_tiles import STAGE_K, scale_step
+from gemm_backends._kernels.cuda.launches import GIVEN, Function, Launch, Places, in_scratch
 from gemm_backends._problem import Matrix, Operand, Problem
 
 _STEP = 32
@@ -43,13 +44,14 @@ def block_count(problem: Problem) -> int:
     return ceil_div(problem.m, _TOKENS) * ceil_div(problem.k, STAGE_K)
 
 
-def function(dtype: torch.dtype) -> source.Function:
+def function(dtype: torch.dtype) -> Function:
     constants = {"THREADS": _THREADS, "TOKENS": _TOKENS, "X_E5M2": dtype == torch.float8_e5m2}
-    return source.Function(source.assemble(constants, "", "widen_tokens.cu"), "widen_tokens", _THREADS)
+    return Function(source.assemble(constants, "", "widen_tokens.cu"), "widen_tokens", _THREADS)
 
 
-def bind(problem: Problem, device: torch.device) -> source.Run:
-    """It takes the addresses of `a`'s data and scales, then of the two results. Raises RuntimeError if it cannot."""
-    a = problem.a
+def launch(problem: Problem) -> tuple[Launch, Places]:
+    """Also returns where the `widened` problem lies."""
+    a, at = problem.a, GIVEN._replace(a=in_scratch(0), a_scale=in_scratch(result_bytes(problem)[0]))
     constants = source.scales_struct(a, _STEP) + struct.pack("q2i", a.data.strides[0], problem.m, problem.k)
-    return source.launch(function(a.data.dtype), device, block_count(problem), constants)
+    places = (GIVEN.a, GIVEN.a_scale, at.a, at.a_scale)
+    return Launch(function(a.data.dtype), block_count(problem), places, constants), at
