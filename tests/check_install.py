@@ -31,7 +31,8 @@ def main():
         run(sys.executable, "-m", "build", "--outdir", scratch, CHECKOUT, stdout=subprocess.DEVNULL)
         for index, source in enumerate((*scratch.glob("*.whl"), f"git+{CHECKOUT.as_uri()}")):
             folder = scratch / f"site{index}"
-            run(sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder, source)
+            install = (sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder, source)
+            run(*install, env=os.environ | {"SKBUILD_CMAKE_BUILD_TYPE": "Debug"})  # the wheel's build was optimised
             # -S skips the hook of an editable install, which would lead back to the checkout.
             paths = [str(folder), *(path for path in sys.path if path.endswith("-packages"))]
             options = {"cwd": scratch, "env": os.environ | {"PYTHONPATH": os.pathsep.join(paths)}}

@@ -1,6 +1,7 @@
 """Where the shared tests run: the CPU, and either a real GPU or several GPUs emulated in host memory."""
 
 import dataclasses
+import gc
 import os
 import sys
 import zlib
@@ -22,6 +23,7 @@ CAN_EMULATE = not HAS_GPU and interpreter.install()
 def pytest_addoption(parser):
     parser.addoption("--shard", default="1/1", help="I/N runs the I-th of N equal parts of the selected tests.")
     parser.addoption("--require-tools", action="store_true", help="Fail, not skip, when an optional tool is missing.")
+    parser.addoption("--thorough", action="store_true", help="Also run the slow cases that others mostly cover.")
 
 
 def pytest_configure(config):
@@ -32,6 +34,10 @@ def pytest_configure(config):
     chosen = config.getoption("gemm_device") or ""
     if chosen.startswith("cuda:") and HAS_GPU:
         torch.cuda.set_device(chosen)
+    if not config.getoption("thorough"):
+        os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # scalar CPU code builds more quickly
+        if CAN_EMULATE:
+            interpreter.enlarge_tiles()
 
 
 @pytest.hookimpl(trylast=True)
@@ -41,6 +47,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+    gc.freeze()  # or every full collection walks through all of torch and the cases
 
 
 @pytest.fixture(autouse=True)
@@ -64,6 +71,17 @@ def need(request):
         if not found:
             (pytest.fail if request.config.getoption("require_tools") else pytest.skip)(f"needs {what}")
         return found
+
+    return check
+
+
+@pytest.fixture
+def thorough(request):
+    """thorough(condition) leaves the case to a run with `--thorough`, if the condition holds."""
+
+    def check(condition):
+        if condition and not request.config.getoption("thorough"):
+            pytest.skip("needs --thorough")
 
     return check
 
@@ -246,7 +264,8 @@ def pytest_generate_tests(metafunc):
         pytest.param(
             *[(place, backend), recipe][: 1 + with_recipe],
             id="-".join(filter(None, (place, backend or "default", recipe))),
-            marks=_GPU_MARKS if place == "cuda" else [],
+            # Each worker that meets an emulated route repeats its known-answer checks, which are slow there.
+            marks=_GPU_MARKS if place == "cuda" else [pytest.mark.xdist_group(f"{place}-{backend}")],
         )
         for place, backend, recipes in _targets(metafunc.config)
         for recipe in (recipes if with_recipe else [None])
@@ -255,8 +274,9 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture
-def target(request):
+def target(request, thorough):
     place, backend = request.param
+    thorough(place == "sm_90" and backend in (None, "widen") and not request.config.getoption("gemm_device"))
     device, machine = _enter(request, place)
     if backend and "." in backend:
         backend, route = backend.split(".")

@@ -55,10 +55,11 @@ def test_no_architecture_is_left_out():
 
 
 @pytest.mark.parametrize("architecture", INSTRUCTIONS)
-def test_kernels_compile_onto_the_matrix_units(need, architecture):
+def test_kernels_compile_onto_the_matrix_units(need, thorough, architecture):
     versions = [d.version for d in importlib.metadata.distributions(name="triton")]
     need(versions and versions[0].startswith("3.6."), "Triton 3.6, whose instructions these are")
     whole = architecture in EVERY_KERNEL_ON
+    thorough(not whole)
     done = subprocess.run(
         [sys.executable, "-m", "support.cross_compile", architecture, *(() if whole else SAMPLE)],
         env=os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""},

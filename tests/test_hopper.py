@@ -156,9 +156,11 @@ def disassembled(function, folder, need):
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
+@pytest.mark.parametrize("kind", range(8))
 @pytest.mark.parametrize("shape", decode_tiles._SHAPES, ids=str)
-def test_each_shape_compiles_with_its_products_overlapped(cache, need, shape):
+def test_each_shape_compiles_with_its_products_overlapped(cache, need, thorough, shape, kind):
     """Where ptxas cannot follow a kernel's asynchronous products, it silently waits for each in turn."""
+    thorough((list(decode_tiles._SHAPES).index(shape) - kind) % 4)
     options = {"device": "sm_90", "backend": "hopper"}
     mxfp8, rowwise, blockwise = (
         gb.explain(128, 256, 512, recipe, a_dtype=a, b_dtype=b, **options).problem
@@ -170,14 +172,16 @@ def test_each_shape_compiles_with_its_products_overlapped(cache, need, shape):
     )
     prepared = gb.explain(128, 256, 512, "mxfp8", prepared=True, **options).problem
     grouped = gb.explain(128, 256, 512, "blockwise", groups=4, **options).problem
-    for problem in (mxfp8, prepared, grouped, widen_tokens.widened(mxfp8), rowwise, blockwise, *wide):
-        variant = decode.Variant.of(problem, Tiles(*shape, 1))
-        code = disassembled(variant.function(), cache, need)
-        assert variant.stages >= 4 and code.count("gsb0, 0x0") < code.count("GMMA."), variant
+    problem = (mxfp8, prepared, grouped, widen_tokens.widened(mxfp8), rowwise, blockwise, *wide)[kind]
+    variant = decode.Variant.of(problem, Tiles(*shape, 1))
+    code = disassembled(variant.function(), cache, need)
+    assert variant.stages >= 4 and code.count("gsb0, 0x0") < code.count("GMMA."), variant
 
 
 @pytest.mark.parametrize("columns, cluster", [(256, 2), (224, 1), (128, 2)])
-def test_the_prefill_kernel_compiles_with_its_products_overlapped(cache, need, columns, cluster):
+def test_the_prefill_kernel_compiles_with_its_products_overlapped(cache, need, thorough, columns, cluster):
+    thorough(columns != 256)
+
     def problem(recipe, **options):
         return gb.explain(512, 512, 512, recipe, device="sm_90", backend="hopper", **options).problem
 

@@ -35,7 +35,8 @@ def run_python(code):
     return done.stdout.strip()
 
 
-def test_fullgraph_compile_with_dynamic_rows(target, recipe):
+def test_fullgraph_compile_with_dynamic_rows(target, recipe, thorough):
+    thorough(target.machine and recipe != "mxfp8")  # the traced graph is the same on each
     scaling, weight_scaling = RECIPES[recipe]
     weight = gb.prepare(scaled((23, 200), weight_scaling, target.device))
     bias = randn(23, dtype=BF16, device=target.device)

@@ -11,12 +11,12 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 45
     env:
       TORCH: torch==2.13.0
       TORCH_INDEX: ${{ vars.CPU_TORCH_INDEX }}
       EXTRAS: dev,contracts
-      TEST_OPTIONS: --require-tools
+      TEST_OPTIONS: --require-tools --thorough
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
