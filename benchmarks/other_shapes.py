@@ -51,12 +51,13 @@ def padded(data: Tensor, scale: Tensor, rows: int, k: int) -> tuple[Tensor, Tens
 
 
 def widened(data: Tensor, exponents: Tensor) -> Tensor:
-    """Both are flat, so that one compilation serves every shape at full speed."""
     scale = (exponents.int() << 23).view(torch.float32)
     return (data.float().view(-1, 32) * scale[:, None]).bfloat16()
 
 
-compiled_padded, compiled_widened = (torch.compile(step, dynamic=True, fullgraph=True) for step in (padded, widened))
+compiled_padded = torch.compile(padded, dynamic=True, fullgraph=True)
+# For each size: one dynamic kernel for them all can be ten times slower on a weight, from run to run.
+compiled_widened = torch.compile(widened, dynamic=False, fullgraph=True)
 
 
 def padded_product(a: gb.ScaledTensor, weight: gb.ScaledTensor) -> functools.partial[Tensor]:
