@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+Launcher = Callable[[tuple[int, ...], int], None]  # takes addresses, then a stream
 
 # Symbols are looked up through the part of torch that links each library, so a second copy is never loaded.
 _LINKED_BY = {"cublaslt": "libtorch_cuda.so", "hipblaslt": "libtorch_hip.so"}
@@ -122,6 +123,31 @@ def allocator(
     if device.type == "cuda" and direct:
         return on_device(device, functools.partial(direct, shape, strides, dtype))
     return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+
+
+def allocator_like(example: torch.Tensor, device: torch.device) -> Callable[[], torch.Tensor]:
+    return allocator(example.shape, example.dtype, device, example.stride())
+
+
+def with_scratch(size: int, device: torch.device, launch: Launcher) -> Launcher:
+    """`launch`, with the address of `size` borrowed bytes after its others, if any. `device` must be current.
+
+    Torch's allocator orders their reuse by stream, and gives a capture memory that lasts as long as its graph. So no
+    two streams, threads or graphs can share them. On a GPU, making a tensor would take three times as long.
+    """
+
+    def with_tensor(addresses: tuple[int, ...], stream: int) -> None:
+        scratch = torch.empty(size, dtype=torch.uint8, device=device)
+        launch((*addresses, scratch.data_ptr()), stream)
+
+    def with_raw(addresses: tuple[int, ...], stream: int) -> None:
+        address = torch._C._cuda_cudaCachingAllocator_raw_alloc(size, stream)
+        try:
+            launch((*addresses, address), stream)
+        finally:
+            torch._C._cuda_cudaCachingAllocator_raw_delete(address)
+
+    return launch if not size else with_raw if device.type == "cuda" else with_tensor
 
 
 def stop_preloading_arguments() -> None:

@@ -14,7 +14,7 @@ from gemm_backends._errors import UnsupportedError
 from gemm_backends._kernels.quantize_torch import Quantisation
 from gemm_backends._ops.matrices import Side, as_matrix
 from gemm_backends._ops.product import Output, Product
-from gemm_backends._ops.quantiser import bind_quantiser, empty_result
+from gemm_backends._ops.quantiser import bind_quantiser, empty_result, quantiser_seconds
 from gemm_backends._ops.quantize import given_scale_dtype
 from gemm_backends._plan import OperandSteps, Plan
 from gemm_backends._problem import Matrix
@@ -129,11 +129,9 @@ def plan_linear(
         data, scale = empty_result((x.shape[:-1].numel(), x.shape[-1]) if stacks else x.shape, how, device, "meta")
         product = Product(Side.of(data, scale, block), weight, flipped, output, precision, backend, device)
         plan, offered = product.plan(), wide if input_scale is None else None
-        seconds = plan.seconds + device.pass_seconds(x.numel() * (x.itemsize + 1))
+        seconds = plan.seconds + quantiser_seconds(x, how, device)
         if _taken_wide(plan, offered):
             seconds -= device.pass_seconds(2 * x.numel())
-        if block == (WHOLE, WHOLE) and input_scale is None:
-            seconds += device.pass_seconds(x.numel() * x.itemsize)
         return LinearPlan(how, product, seconds, stacks, offered)
 
     if not isinstance(activations, str):

@@ -1,5 +1,6 @@
 """Allocates and fills the results of one kind of `quantize` call."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 
@@ -7,11 +8,12 @@ import torch
 from torch import Tensor
 
 from gemm_backends import _vendor
-from gemm_backends._blocks import grid_shape
+from gemm_backends._blocks import WHOLE, grid_shape
 from gemm_backends._device import Device
 from gemm_backends._kernels import quantize_torch
+from gemm_backends._kernels.cuda import quantize_rows
 from gemm_backends._kernels.quantize_torch import Quantisation
-from gemm_backends._ops.matrices import can_view, views_as_matrix
+from gemm_backends._ops.matrices import as_matrix, can_view, views_as_matrix
 from gemm_backends._problem import Matrix
 
 # quantise(x, given amax or scale in the compact shape) returns (data, scale).
@@ -29,10 +31,6 @@ def empty_result(
     return data, torch.empty((*shape[:-2], down, across), dtype=how.scale_dtype, device=device)
 
 
-def allocator(like: Tensor, device: torch.device) -> Callable[[], Tensor]:
-    return _vendor.allocator(like.shape, like.dtype, device, like.stride())
-
-
 def _wants_rows_first(how: Quantisation, device: Device) -> bool:
     limits = device.limits
     targets = (library.targets.get(device.architecture) for library in limits.libraries.values())
@@ -45,6 +43,19 @@ def _wants_rows_first(how: Quantisation, device: Device) -> bool:
     )
 
 
+def _is_in_cuda(x: Tensor, how: Quantisation, device: Device) -> bool:
+    return views_as_matrix(x) and quantize_rows.applies(how, Matrix.of(as_matrix(x)), device)
+
+
+def quantiser_seconds(x: Tensor, how: Quantisation, device: Device) -> float:
+    """What quantising is predicted to add to the product that follows."""
+    moved_bytes = x.numel() * (x.itemsize + 1)
+    if _is_in_cuda(x, how, device):
+        return quantize_rows.seconds(moved_bytes, device)
+    measures_first = how.block == (WHOLE, WHOLE) and how.source == "measured"
+    return device.pass_seconds(moved_bytes) + measures_first * device.pass_seconds(x.numel() * x.itemsize)
+
+
 def bind_quantiser(
     x: Tensor, how: Quantisation, description: Device, into: tuple[Matrix, Matrix] | None = None
 ) -> Quantise:
@@ -53,7 +64,7 @@ def bind_quantiser(
         data, scale = (matrix.allocate(torch.device("meta")) for matrix in into)
     else:
         data, scale = empty_result(x.shape, how, description, "meta")
-    allocate_data, allocate_scale = allocator(data, x.device), allocator(scale, x.device)
+    allocate_data, allocate_scale = (_vendor.allocator_like(result, x.device) for result in (data, scale))
     # One-row blocks ignore the leading axes, and one tall matrix fills tiles better than many short ones.
     stack = into is not None or (how.block[0] == 1 and views_as_matrix(x))
 
@@ -66,7 +77,10 @@ def bind_quantiser(
 
     fill: Callable[[Tensor, Tensor | None, Tensor, Tensor], None] = fill_in_torch
     copies = False
-    if description.has_triton and x.numel():
+    if _is_in_cuda(x, how, description) and data.is_contiguous() and data.numel() == x.numel():
+        with contextlib.suppress(ImportError, RuntimeError):  # the others give the same bytes
+            fill = quantize_rows.bind(how, Matrix.of(as_matrix(x)), Matrix.of(grouped(scale)[0]), x.device)
+    if fill is fill_in_torch and description.has_triton and x.numel():
         from gemm_backends._kernels import quantize
 
         example = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")

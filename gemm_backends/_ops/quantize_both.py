@@ -12,7 +12,7 @@ from gemm_backends._cache import Cache
 from gemm_backends._device import describe
 from gemm_backends._kernels.quantize_torch import Quantisation, quantize_into
 from gemm_backends._ops.dispatch import define, is_compiling, must_dispatch
-from gemm_backends._ops.quantiser import allocator, empty_result
+from gemm_backends._ops.quantiser import empty_result
 from gemm_backends._ops.quantize import measured, quantisation
 from gemm_backends._stored import Stored, signature
 
@@ -58,7 +58,7 @@ def _empty_results(x: Tensor, how: Quantisation, device: torch.device | str) -> 
 
 def _bind(x: Tensor, how: Quantisation) -> Callable[[Tensor, Tensor | None], _Results]:
     description, examples = describe(x.device), _empty_results(x, how, "meta")
-    allocators = [allocator(example, x.device) for example in examples]
+    allocators = [_vendor.allocator_like(example, x.device) for example in examples]
 
     def fill_in_torch(x: Tensor, _: Tensor | None, *results: Tensor) -> None:
         for matrix, (data, scale) in ((x.detach(), results[:2]), (x.detach().T, results[2:])):

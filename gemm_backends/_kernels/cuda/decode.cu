@@ -8,25 +8,6 @@
 
 constexpr int kPrefetched = 4;  // stages asked of the L2 cache while the kernel in front ends
 
-// The scales that do not change along K, and the bias, loaded while the first tiles are on their way.
-inline __device__ void load_finishing(const Arguments& a, const Work& work, Shared& shared) {
-  const int i = threadIdx.x;
-  float w = 1, x = 1, bias = 0;
-  const bool scaled = !ALONG_K && !(GROUPED && a.stack.is_tail(work.group));
-  if (i < kRows && !GROUPED && a.bias && work.row + i < a.n) {
-    bias = load_wide(a.bias, a.bias_type, (work.row + i) * a.bias_stride);
-  }
-  if (i < kRows && scaled) {
-    const void* first = a.stack.scales(a.w_scale, work.group);
-    w = a.w_scales.value(a.w_scales.load(a.w_scales.of_row(first, work.row + i, a.n), 0));
-  }
-  if (i < TOKENS && scaled && X_SCALED) {
-    x = a.x_scales.value(a.x_scales.load(a.x_scales.of_row(a.x_scale, work.token + i, a.m), 0));
-  }
-  if (i < kRows) shared.last_w_scales[i / 4].at[i % 4] = w, shared.bias[i / 4].at[i % 4] = bias;
-  if (i < TOKENS) shared.last_x_scales[i] = x;
-}
-
 // Finishes four neighbouring columns of the output, for this thread's share of the tokens.
 struct Finisher {
   static constexpr int kAcross = kRows / 4;
@@ -137,7 +118,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS) decode(const __gr
       prefetch(a.w, work.row, (work.first_stage + turn) * kStageK);
     }
   }
-  if (ALONG_K && !GROUPED && threadIdx.x < kRows) {
+  if (!GROUPED && threadIdx.x < kRows) {
     const i64 first = a.w_scales.index(work.first_stage * kSteps) * a.w_scales.bytes();
     prefetch(a.w_scales.of_row(a.w_scale, work.row + threadIdx.x, a.n) + first);
   }
@@ -147,9 +128,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS) decode(const __gr
 
   float sums[kSums] = {};
   if (fetcher < 0) {
-    load_finishing(a, work, shared);
     multiply_stages(work, shared, place, sums);
-  } else if (fetcher < kFetchers) {
+  } else {
     fetch_stages(a, work, shared, fetcher);
   }
   let_next_kernel_start();

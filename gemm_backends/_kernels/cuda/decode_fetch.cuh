@@ -1,7 +1,7 @@
 // The decode kernel's fetching warpgroup, which keeps the ring of stages full.
 
-// More fetching warps than stages could lap one another, which a barrier's parity would not show.
-constexpr int kFetchers = STAGES < 4 ? STAGES : 4;
+constexpr int kFetchers = 4;  // warps
+static_assert(STAGES >= kFetchers, "or the warps could lap one another, which a barrier's parity would not show");
 
 // Loads one operand's scales for a warp's stage, a row to a lane. kPacked: a stage's four are one aligned word, or, if
 // kRepeated, the row's only byte four times.
@@ -96,6 +96,25 @@ inline __device__ void store_scales(const WeightScales& w, const TokenScales& x,
   }
 }
 
+// Both operands' scales, if they change along K.
+struct StageFetcher {
+  WeightScales w;
+  TokenScales x;
+
+  __device__ StageFetcher(const Arguments& a, const Work& work)
+      : w(a.stack.scales(a.w_scale, work.group), a.w_scales, work.row, a.n),
+        x(a.x_scale, a.x_scales, work.token, a.m) {}
+
+  __device__ void load(int stage, int k) {
+    w.load(stage, k);
+    if (X_SCALED) x.load(stage, k);
+  }
+  __device__ void store(Shared& shared, int slot) const {
+    store_scales(w, x, shared.scales[slot]);
+    shared.full[slot].arrive();
+  }
+};
+
 inline __device__ void fetch_tiles(const Arguments& a, const Work& work, Shared& shared, int turn, int slot) {
   if (threadIdx.x % 32 != 0) return;
   const int stage = work.first_stage + turn;
@@ -109,25 +128,69 @@ inline __device__ void fetch_tiles(const Arguments& a, const Work& work, Shared&
   }
 }
 
-// The warps take the stages in turn, so that several loads of scales are under way at once.
+// The scales that do not change along K, and the bias: a row's and a token's to a thread. Nothing waits for the loads
+// before `store`.
+struct FinishingFetcher {
+  const Arguments& a;
+  const int own = threadIdx.x - kConsumers;
+  const bool scaled;
+  u32 w = 0, x = 0, bias = 0;
+
+  __device__ FinishingFetcher(const Arguments& a, const Work& work)
+      : a(a), scaled(!ALONG_K && !(GROUPED && a.stack.is_tail(work.group))) {
+    if (own < kRows && scaled) {
+      w = a.w_scales.load(a.w_scales.of_row(a.stack.scales(a.w_scale, work.group), work.row + own, a.n), 0);
+    }
+    if (own < TOKENS && scaled && X_SCALED) x = a.x_scales.load(a.x_scales.of_row(a.x_scale, work.token + own, a.m), 0);
+    if (own < kRows && !GROUPED && a.bias && work.row + own < a.n) {
+      bias = load_bits(a.bias, a.bias_type, (work.row + own) * a.bias_stride);
+    }
+  }
+
+  __device__ void store(Shared& shared) {
+    pin(w), pin(x), pin(bias);
+    if (own < kRows) {
+      shared.last_w_scales[own / 4].at[own % 4] = scaled ? a.w_scales.value(w) : 1;
+      shared.bias[own / 4].at[own % 4] = from_bits(a.bias_type, bias);
+    }
+    if (own < TOKENS) shared.last_x_scales[own] = scaled && X_SCALED ? a.x_scales.value(x) : 1;
+  }
+};
+
+// The warps take the stages in turn, so that several loads of scales are under way at once. A load waits behind every
+// tile that was asked for before it, so the first lap's go out after one tile each, as far as the registers allow.
 inline __device__ void fetch_stages(const Arguments& a, const Work& work, Shared& shared, int warp) {
+  constexpr bool kFewWords = kSteps == 1 || (W_PACKED && (X_PACKED || !X_SCALED));
+  constexpr int kEarly = !ALONG_K ? 0 : kFewWords ? (STAGES - 1) / kFetchers + 1 : 1;
+  static_assert(kEarly <= 3, "decode.py allows no more stages");
+  const int lap = min(work.stages, STAGES);
+  if (warp < lap) fetch_tiles(a, work, shared, warp, warp);
+  StageFetcher scales(a, work), early[] = {scales, scales, scales};
+#pragma unroll
+  for (int i = 0; i < kEarly; ++i) {
+    if (warp + i * kFetchers < lap) early[i].load(work.first_stage + warp + i * kFetchers, a.k);
+  }
+  FinishingFetcher finishing(a, work);
 #pragma unroll 1
-  for (int turn = warp; turn < min(work.stages, STAGES); turn += kFetchers) fetch_tiles(a, work, shared, turn, turn);
+  for (int turn = warp + kFetchers; turn < lap; turn += kFetchers) fetch_tiles(a, work, shared, turn, turn);
   __syncwarp();
-  WeightScales w_scales(a.stack.scales(a.w_scale, work.group), a.w_scales, work.row, a.n);
-  TokenScales x_scales(a.x_scale, a.x_scales, work.token, a.m);
+
+  Turn turn(warp);
+#pragma unroll
+  for (int i = 0; i < kEarly; ++i) {
+    if (turn.index >= lap) break;
+    early[i].store(shared, turn.slot);
+    turn.advance(kFetchers);
+  }
 #pragma unroll 1
-  for (Turn turn(warp); turn.index < work.stages; turn.advance(kFetchers)) {
-    if (ALONG_K) w_scales.load(work.first_stage + turn.index, a.k);
-    if (ALONG_K && X_SCALED) x_scales.load(work.first_stage + turn.index, a.k);
+  for (; turn.index < work.stages; turn.advance(kFetchers)) {
+    if (ALONG_K) scales.load(work.first_stage + turn.index, a.k);
     if (turn.index >= STAGES) {
       shared.empty[turn.slot].wait(turn.parity ^ 1);
       fetch_tiles(a, work, shared, turn.index, turn.slot);
     }
     __syncwarp();
-    if (ALONG_K) {
-      store_scales(w_scales, x_scales, shared.scales[turn.slot]);
-      shared.full[turn.slot].arrive();
-    }
+    if (ALONG_K) scales.store(shared, turn.slot);
   }
+  finishing.store(shared);
 }

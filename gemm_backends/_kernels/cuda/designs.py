@@ -44,11 +44,10 @@ class Design(ABC, Generic[_Tiles]):
     def bind(self, problem: Problem, tiles: _Tiles, description: Device, device: torch.device) -> _Kernel:
         """Raises RuntimeError if a kernel cannot be compiled or loaded."""
         run = launches.load(self.launches(problem, tiles, description), device)
-        current_stream, size = _vendor.stream_getter(device), self.scratch_bytes(problem)
-        allocate = _vendor.allocator((size,), torch.uint8, device)
+        run = _vendor.with_scratch(self.scratch_bytes(problem), device, run)
+        current_stream = _vendor.stream_getter(device)
 
         def kernel(a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, bias: Tensor | None, out: Tensor) -> None:
-            scratch = allocate() if size else None
             addresses = (
                 a.data_ptr(),
                 b.data_ptr(),
@@ -56,7 +55,6 @@ class Design(ABC, Generic[_Tiles]):
                 b_scale.data_ptr(),
                 0 if bias is None else bias.data_ptr(),
                 out.data_ptr(),
-                0 if scratch is None else scratch.data_ptr(),
             )
             run(addresses, current_stream())
 

@@ -1,17 +1,16 @@
 """Launches of CUDA kernels as data, and the one native call that makes all those of a product. See native/launch.h."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from gemm_backends import _nvrtc
+from gemm_backends._vendor import Launcher
 
 if TYPE_CHECKING:
     from gemm_backends import _native
-
-Run = Callable[[tuple[int, ...], int], None]  # takes the addresses of `GIVEN` and of the scratch, then a stream
 
 
 class Function(NamedTuple):
@@ -22,7 +21,7 @@ class Function(NamedTuple):
 
 
 class Place(NamedTuple):
-    address: int  # which of a `Run`'s
+    address: int  # which of those that the launches are run with
     offset: int = 0  # in bytes
 
 
@@ -39,6 +38,7 @@ GIVEN = Places(*(Place(index) for index in range(len(Places._fields))))
 
 
 def in_scratch(offset: int) -> Place:
+    """Its address follows those of `GIVEN`."""
     return Place(len(GIVEN), offset)
 
 
@@ -51,7 +51,7 @@ class Launch(NamedTuple):
     boxes: Sequence[tuple[int, int, int, int]] = ()
 
 
-def load(launches: Sequence[Launch], device: torch.device) -> Run:
+def load(launches: Sequence[Launch], device: torch.device) -> Launcher:
     """Raises RuntimeError if a function cannot be compiled or loaded."""
     from gemm_backends import _native
 

@@ -24,10 +24,17 @@ inline __device__ float from_moderate_e8m0(u32 bytes, int which) {
   return __uint_as_float((which < 3 ? bytes << (23 - 8 * which) : bytes >> 1) & 0x7F800000);
 }
 
+inline __device__ u32 load_bits(const void* base, int type, i64 index) {
+  return type == kFloat32 ? static_cast<const u32*>(base)[index] : static_cast<const u16*>(base)[index];
+}
+
+inline __device__ float from_bits(int type, u32 bits) {
+  return type == kFloat16 ? from_float16(bits) : __uint_as_float(type == kFloat32 ? bits : bits << 16);
+}
+
 inline __device__ float load_wide(const void* base, int type, i64 index) {
   if (type == kFloat32) return static_cast<const float*>(base)[index];
-  const u16 bits = static_cast<const u16*>(base)[index];
-  return type == kFloat16 ? from_float16(bits) : __uint_as_float(u32{bits} << 16);
+  return from_bits(type, static_cast<const u16*>(base)[index]);
 }
 
 // Two values rounded to a 16-bit type, the first in the low half.

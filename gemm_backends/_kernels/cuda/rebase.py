@@ -63,7 +63,7 @@ def most_blocks(problem: Problem) -> int:
 
 def _text(dtype: torch.dtype, *files: str, **constants: float) -> str:
     shared = {"E5M2": dtype == torch.float8_e5m2, "MAX_SHIFT": _rebased.MAX_SHIFT}
-    return source.assemble({**shared, **constants}, "", "rebase.cuh", *files)
+    return source.assemble({**shared, **constants}, "", "codes.cuh", "rebase.cuh", *files)
 
 
 def tokens_function(dtype: torch.dtype, k: int, grouped: bool = False) -> Function:
