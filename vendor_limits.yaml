@@ -14,7 +14,7 @@ sources:
   hipblaslt_manual: {measured: false, title: "hipBLASLt's API reference, changelog and argument checks, 1.0 to 1.5"}
   hipblaslt_inferred: {measured: false, title: "inferred from hipBLASLt's sources and pull requests; not confirmed"}
   published_rates: {measured: false, title: "dense rates from public tables of specifications"}
-  fitted: {measured: true, title: "fitted roughly to timings on an H100 SXM"}
+  fitted: {measured: true, title: "fitted roughly to timings on an H100 SXM and an H200"}
   assumed: {measured: false, title: "a cautious assumption"}
 
 architectures:
@@ -375,14 +375,15 @@ speed:
   routes:
     cublaslt: {latency_us: 5.0, compute: 0.58, bandwidth: 0.75, serial_us: 1.8}
     # The library's times scatter, and these lie on their quick side: our kernel must be clearly ahead to be chosen.
-    cublaslt.tensorwise: {latency_us: 3.6, compute: 0.66, bandwidth: 1.0, serial_us: 0.66, wave_us: [0.4, 2.55]}
-    cublaslt.rowwise: {latency_us: 3.6, compute: 0.64, bandwidth: 0.83, serial_us: 2.15, wave_us: [1.1, 3.0]}
-    cublaslt.blockwise: {latency_us: 4.5, compute: 0.62, bandwidth: 0.84, serial_us: 1.45, wave_us: [1.1, 3.12]}
+    # It has tensorwise tiles of many sizes, so no waves.
+    cublaslt.tensorwise: {latency_us: 3.6, compute: 0.66, bandwidth: 1.0, serial_us: 0.66}
+    cublaslt.rowwise: {latency_us: 4.6, compute: 0.50, bandwidth: 0.55, serial_us: 2.25, wave_us: [0.9, 3.5]}
+    cublaslt.blockwise: {latency_us: 5.1, compute: 0.50, bandwidth: 0.73, serial_us: 1.58, wave_us: [0.7, 3.4]}
     cublaslt.1x128_1x128: {latency_us: 5.0, compute: 0.58, bandwidth: 0.75, serial_us: 1.8, wave_us: [1.2, 3.85]}
     cublaslt.mxfp8: {latency_us: 3.0, compute: 0.66, bandwidth: 0.76, source: assumed}
     hipblaslt: {latency_us: 3.0, compute: 0.66, bandwidth: 0.76, source: assumed}
     hipblaslt.tensorwise: {latency_us: 2.5, compute: 0.72, bandwidth: 0.88, source: assumed}
-    widen: {latency_us: 4.0, compute: 0.82, bandwidth: 0.85}
+    widen: {latency_us: 5.2, compute: 0.72, bandwidth: 0.85, serial_us: 1.1}
     triton: {latency_us: 7.0, compute: 0.45, bandwidth: 0.70, serial_us: 2.5}
     triton.large: {latency_us: 7.0, compute: 0.56, bandwidth: 0.70}
     triton.unaligned: {latency_us: 7.0, compute: 0.05, bandwidth: 0.10, serial_us: 2.5}

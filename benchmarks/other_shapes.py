@@ -52,12 +52,11 @@ def padded(data: Tensor, scale: Tensor, rows: int, k: int) -> tuple[Tensor, Tens
 
 def widened(data: Tensor, exponents: Tensor) -> Tensor:
     scale = (exponents.int() << 23).view(torch.float32)
-    return (data.float().view(-1, 32) * scale[:, None]).bfloat16()
+    return (data.float().unflatten(1, (-1, 32)) * scale[..., None]).bfloat16().flatten(1)
 
 
-compiled_padded = torch.compile(padded, dynamic=True, fullgraph=True)
-# For each size: one dynamic kernel for them all can be ten times slower on a weight, from run to run.
-compiled_widened = torch.compile(widened, dynamic=False, fullgraph=True)
+# For each size: one dynamic kernel for them all can be ten times slower, from run to run.
+compiled_padded, compiled_widened = (torch.compile(step, dynamic=False, fullgraph=True) for step in (padded, widened))
 
 
 def padded_product(a: gb.ScaledTensor, weight: gb.ScaledTensor) -> functools.partial[Tensor]:
@@ -75,9 +74,9 @@ def padded_product(a: gb.ScaledTensor, weight: gb.ScaledTensor) -> functools.par
 
 def widened_product(a: gb.ScaledTensor, weight: gb.ScaledTensor) -> functools.partial[Tensor]:
     def product(x: tuple[Tensor, Tensor], w: tuple[Tensor, Tensor]) -> Tensor:
-        return torch.mm(compiled_widened(*x).view(a.shape), compiled_widened(*w).view(weight.shape).T)
+        return torch.mm(compiled_widened(*x), compiled_widened(*w).T)
 
-    sides = ((side.data.flatten(), side.scale.view(torch.uint8).flatten()) for side in (a, weight))
+    sides = ((side.data, side.scale.view(torch.uint8)) for side in (a, weight))
     return functools.partial(product, *sides)
 
 

@@ -1,6 +1,6 @@
 """Converts a language model for inference in each recipe, and prints its loss on fixed texts and what it generates.
 
-python examples/convert_model.py [MODEL] [--always-quantise] [--checkpoint FOLDER ...]
+python examples/convert_model.py [MODEL] [--always-quantise] [--checkpoint FOLDER ...] [--texts FILE ...]
 
 MODEL is a Hugging Face name or a local model folder, and FOLDER what `gemm-backends convert` made of it.
 Needs the package's `examples` extra.
@@ -27,10 +27,8 @@ PROMPT = "The three largest planets of the solar system are"
 
 
 @torch.inference_mode()
-def evaluate(model: Any, tokenizer: Any) -> tuple[list[float], str]:
-    *texts, prompt = (
-        tokenizer(words, return_tensors="pt").to(model.device) for words in (*map(Path.read_text, TEXTS), PROMPT)
-    )
+def evaluate(model: Any, tokenizer: Any, passages: list[str]) -> tuple[list[float], str]:
+    *texts, prompt = (tokenizer(words, return_tensors="pt").to(model.device) for words in (*passages, PROMPT))
     losses = [float(model(**text, labels=text.input_ids).loss) for text in texts]
     generated = model.generate(**prompt, max_new_tokens=16, do_sample=False)
     return losses, tokenizer.decode(generated[0, prompt.input_ids.shape[1] :], skip_special_tokens=True)
@@ -64,7 +62,12 @@ def main() -> None:
         "--always-quantise", action="store_true", help="the activations too, where wide ones are quicker"
     )
     parser.add_argument("--checkpoint", type=Path, nargs="+", default=[], metavar="FOLDER", help="also serve these")
+    parser.add_argument("--texts", type=Path, nargs="+", default=TEXTS, metavar="FILE", help="each is read in one pass")
     arguments = parser.parse_args()
+    try:
+        passages = [path.read_text() for path in arguments.texts]
+    except (OSError, UnicodeError) as error:
+        raise SystemExit(f"error: cannot read --texts: {error}") from error
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     print(f"{arguments.model} on {torch.cuda.get_device_name() if device == 'cuda' else 'the CPU'}")
@@ -75,8 +78,8 @@ def main() -> None:
     except (OSError, ValueError) as error:
         raise SystemExit(f"error: cannot load {arguments.model}: {str(error).splitlines()[0]}") from error
     loaded = [(folder.name, load(folder, original)) for folder in arguments.checkpoint]
-    baseline, words = evaluate(original, tokenizer)
-    print(f"\n{'loss on':<12}{''.join(f'{text.stem:<18}' for text in TEXTS)}{PROMPT} ...")
+    baseline, words = evaluate(original, tokenizer, passages)
+    print(f"\n{'loss on':<12}{''.join(f'{text.stem:<18.17}' for text in arguments.texts)}{PROMPT} ...")
     print_row("bf16", baseline, baseline, words)
 
     options = {"inference": True, "filter": lambda name, layer: name != "lm_head"}
@@ -84,7 +87,7 @@ def main() -> None:
     for name, model in itertools.chain(converted, loaded):
         for layer in fp8_layers(model) if arguments.always_quantise else ():
             layer.activations = RECIPES.get(layer.recipe, layer.activations)
-        losses, words = evaluate(model, tokenizer)
+        losses, words = evaluate(model, tokenizer, passages)
         print_row(name, losses, baseline, words)
     print(f"\n{gb.nn.explain(original, 'mxfp8', **options)}")
 

@@ -49,6 +49,10 @@ class Device:
         """Whether the package has been run and timed on this architecture."""
         return self.limits.sources[self.facts.source].measured
 
+    @property
+    def runs_hopper_kernels(self) -> bool:
+        return self.facts.hopper_kernels and self.lacks_nvrtc is None
+
     @functools.cached_property
     def rates(self) -> Card:
         """This card's peak rates, or those of its nearest relative."""

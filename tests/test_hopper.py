@@ -14,10 +14,19 @@ from support.oracle import E4M3, E5M2, E8M0, RECIPES, assert_product
 
 import gemm_backends as gb
 from gemm_backends import _device, _nvrtc
-from gemm_backends._kernels.cuda import decode, decode_tiles, prefill, prefill_tiles, rebase, widen_tokens
+from gemm_backends._kernels.cuda import (
+    decode,
+    decode_tiles,
+    prefill,
+    prefill_tiles,
+    quantize_rows,
+    rebase,
+    widen_tokens,
+)
 from gemm_backends._kernels.cuda.decode_tiles import Tiles
 from gemm_backends._kernels.cuda.designs import DESIGNS
 from gemm_backends._kernels.cuda.prefill_tiles import Rows
+from gemm_backends._kernels.quantize_torch import Quantisation
 from gemm_backends.backends import Matrix, Operand
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -108,12 +117,14 @@ def test_scales_at_the_edge_of_what_folds_into_bf16(hopper, byte, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", RECIPES)
-def test_a_chain_of_layers_gives_the_same_bits_every_time(hopper, name):
+@pytest.mark.parametrize(
+    "name, activations", [*((name, "none") for name in RECIPES), ("rowwise", "rowwise"), ("blockwise", "1x128")]
+)
+def test_a_chain_of_layers_gives_the_same_bits_every_time(hopper, name, activations):
     """Each kernel may start before the one that writes its input, or still reads its output's memory, has ended."""
     weight = gb.prepare(gb.quantize(randn(2048, 2048, device=hopper) / 2048**0.5, RECIPES[name][1]))
     start = randn(16, 2048, dtype=BF16, device=hopper)
-    assert_chain_repeats(lambda x: gb.linear(x, weight, activations="none", backend="hopper"), start)
+    assert_chain_repeats(lambda x: gb.linear(x, weight, activations=activations, backend="hopper"), start)
 
 
 @pytest.mark.gpu
@@ -213,6 +224,13 @@ def test_the_passes_compile(cache, dtype):
     tokens = (rebase.tokens_function(given, 4096) for given in (dtype, BF16 if dtype == E4M3 else F32))
     for function in (widen_tokens.function(dtype), weight, *tokens, rebase.tokens_function(dtype, 4096, True)):
         assert _nvrtc.cubin(function.text).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("block, k, dtype", [((1, 128), 256, F16), ((1, -1), 1024, BF16), ((1, -1), 16384, BF16)])
+def test_the_quantiser_reads_nothing_before_the_kernel_in_front_has_ended(cache, need, block, k, dtype):
+    function = quantize_rows.function(Quantisation(block, E4M3, F32), Matrix.dense(dtype, (4, k)))
+    before, after = disassembled(function, cache, need).split("ACQBULK", 1)
+    assert not re.search(r"\b(LD|ST)G?\.E", before) and "LDG.E" in after and not re.search(r"LDG\S*CONSTANT", after)
 
 
 SOURCE = 'extern "C" __global__ void kernel() {}'

@@ -73,6 +73,21 @@ def test_tensorwise_leaves_half_empty_tiles_to_the_library(size):
     assert plan(*size, "tensorwise").backend == "cublaslt"
 
 
+@pytest.mark.parametrize(
+    "size, recipe, backend",
+    [
+        *((size, "tensorwise", "cublaslt") for size in ((129, 8768, 10176), (284, 8128, 2176), (23, 17216, 576))),
+        *((size, "rowwise", "hopper") for size in ((1, 8512, 5184), (35, 23616, 13696), (414, 29696, 576))),
+        *((size, "blockwise", "hopper") for size in ((225, 2944, 7680), (149, 25024, 2624))),
+        *((size, "mxfp8", "hopper") for size in ((333, 2112, 7168), (333, 576, 7168), (280, 1152, 3456))),
+    ],
+    ids=str,
+)
+def test_close_calls_go_to_the_route_that_an_h200_ran_clearly_faster(overlay, size, recipe, backend):
+    overlay("cards: {H100 SXM: {bandwidth_gb_s: 4800}}")
+    assert plan(*size, recipe, prepared=True).backend == backend
+
+
 def test_mxfp8_routes_by_rows_and_precision():
     titles = [plan(m, 4096, 4096, "mxfp8").title for m in (8, 128, 4096)]
     assert titles == ["hopper (decode)", "hopper (widened)", "hopper (rebased)"]
@@ -184,6 +199,15 @@ def test_linear_quantises_straight_into_the_padded_layout(stand_in):
 def test_auto_keeps_activations_wide_where_quantising_gains_nothing(hopper):
     x, weight = randn(512, 256, dtype=BF16, device=hopper), scaled((256, 256), "mxfp8", hopper)
     assert gb.explain_linear(x, weight).describe_steps()[0] == "x: stays wide"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scaling", ["rowwise", "128x128"])
+def test_auto_quantises_many_rows_and_not_few(hopper, scaling):
+    weight = gb.prepare(scaled((28672, 4096), scaling, hopper))
+    plans = [gb.explain_linear(randn(m, 4096, dtype=BF16, device=hopper), weight) for m in (1, 16, 64, 128)]
+    assert [found.describe_steps() == ["x: stays wide"] for found in plans] == [True, True, False, False]
+    assert {found.backend for found in plans} == {"hopper"}
 
 
 def test_bias_and_accumulation_are_fused_and_the_algorithm_is_cached(stand_in):

@@ -129,10 +129,11 @@ def plan_linear(
         data, scale = empty_result((x.shape[:-1].numel(), x.shape[-1]) if stacks else x.shape, how, device, "meta")
         product = Product(Side.of(data, scale, block), weight, flipped, output, precision, backend, device)
         plan, offered = product.plan(), wide if input_scale is None else None
-        seconds = plan.seconds + quantiser_seconds(x, how, device)
-        if _taken_wide(plan, offered):
-            seconds -= device.pass_seconds(2 * x.numel())
-        return LinearPlan(how, product, seconds, stacks, offered)
+        if _taken_wide(plan, offered):  # the route's own pass then reads more
+            seconds = device.pass_seconds(x.numel() * (x.itemsize - 1)) - device.pass_seconds(0)
+        else:
+            seconds = quantiser_seconds(x, how, device)
+        return LinearPlan(how, product, plan.seconds + seconds, stacks, offered)
 
     if not isinstance(activations, str):
         return candidate(activations)

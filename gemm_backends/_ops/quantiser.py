@@ -19,6 +19,8 @@ from gemm_backends._problem import Matrix
 # quantise(x, given amax or scale in the compact shape) returns (data, scale).
 Quantise = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
 
+_STALL_SECONDS = 1e-6  # that a product loses behind a kernel which it cannot overlap; measured on an H200
+
 
 def empty_result(
     shape: Sequence[int], how: Quantisation, description: Device | None, device: torch.device | str
@@ -52,8 +54,10 @@ def quantiser_seconds(x: Tensor, how: Quantisation, device: Device) -> float:
     moved_bytes = x.numel() * (x.itemsize + 1)
     if _is_in_cuda(x, how, device):
         return quantize_rows.seconds(moved_bytes, device)
-    measures_first = how.block == (WHOLE, WHOLE) and how.source == "measured"
-    return device.pass_seconds(moved_bytes) + measures_first * device.pass_seconds(x.numel() * x.itemsize)
+    passes = [moved_bytes]
+    if how.block == (WHOLE, WHOLE) and how.source == "measured":
+        passes.append(x.numel() * x.itemsize)
+    return sum(device.pass_seconds(each) + _STALL_SECONDS for each in passes)
 
 
 def bind_quantiser(

@@ -15,6 +15,8 @@ _VECTOR_BYTES = 16  # Triton loads this much at once when it knows that addresse
 _MAX_DESCRIPTOR_STRIDE = 2**40 - 1
 # The time of a multiplication in each type, against BF16. float32 also pays for its short steps.
 _DOT_COST = {"float16": 1.1, "bfloat16": 1.1, "float32": 1.5}
+# On an H200, where these kernels were predicted to beat `hopper`'s, they took 1.2 to 2.2 times as long as predicted.
+_BESIDE_HOPPER = 1.8
 
 
 class TritonBackend:
@@ -27,6 +29,7 @@ class TritonBackend:
     def routes(self, problem: Problem, device: Device) -> Sequence[Route] | str:
         def route(name: str, tile: tiles.GemmTiles, **terms: Any) -> Route:
             seconds = device.portable_seconds(name, *_work(problem, tile, device), problem.k)
+            seconds *= _BESIDE_HOPPER if device.runs_hopper_kernels else 1
             return Route(name, seconds, outputs=ANY_OUTPUT_AND_BIAS, accumulates=WIDE_DTYPES, **terms)
 
         tile = tiles.gemm_tiles(problem, device)

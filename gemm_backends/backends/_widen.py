@@ -43,7 +43,7 @@ class WidenBackend:
         flops = 2 * problem.m * problem.n * problem.k
         moved_bytes = 2 * (problem.m + problem.n) * problem.k + problem.out.bytes
         seconds = device.pass_seconds(3 * widened_bytes) + device.route_seconds(
-            self.name, _PRODUCT, flops, 0, moved_bytes
+            self.name, _PRODUCT, flops, 0, moved_bytes, problem.k
         )
         route = library.route(_PRODUCT, problem, (torch.bfloat16, torch.bfloat16), seconds)
         if isinstance(route, str):

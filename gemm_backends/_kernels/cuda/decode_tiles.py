@@ -41,14 +41,14 @@ _LAUNCH, _SPLIT = 1.93, 0.1
 _NEXT_WAVE = {1: 2.15, 2: 1.42, 3: 1.42}  # by the blocks on a multiprocessor
 # These are fitted to 408 more shapes, at which tensorwise is a close call with cuBLASLt.
 _FEW_FULL, _NEARLY_FULL = 2.0, 0.3  # one wave fills some multiprocessors, and more than this share have room
-_UNEVEN = 0.3  # one wave puts several blocks on a multiprocessor and fills none, so they may pile up on a few
 _IDLE_TOKENS = 3.0  # for each 128 x 128 of a tile that M leaves empty
 _FINISH, _FINISH_SPLIT = 1.44, 2.98  # a tile of 128 x 128
 _FETCH = 0.099  # 128 x 128 bytes, into one multiprocessor
-_BANDWIDTH_SHARE = 0.92
+_BANDWIDTH_SHARE, _MOST_GB_S = 0.92, 4000  # the second binds on an H200
 _OVERLAP = 3  # the norm that joins the times of memory and arithmetic: 1 would add them, and infinity take the larger
 # Factors on the whole time.
 _MANY_ROWS = 1.15  # M > 128, so that the weight is read several times
+_UNEVEN = 1.15  # one wave puts several blocks on a multiprocessor and fills none, so they may pile up on a few
 _SPLIT_LINES = 1.07  # the weight's rows start inside cache lines, so that each fetch touches two
 
 
@@ -101,7 +101,7 @@ def ranked(problem: Problem, device: Device) -> list[tuple[float, Tiles]]:
         Tiles(*shape, splits) for shape in shapes for splits in _SPLITS if splits <= ceil_div(problem.k, STAGE_K)
     )
     moved_bytes = problem.operand_bytes * (1 + (step == 32) / 32) + problem.out.bytes
-    memory = moved_bytes / device.rates.bandwidth_gb_s / 1e3 / _BANDWIDTH_SHARE
+    memory = moved_bytes / min(_BANDWIDTH_SHARE * device.rates.bandwidth_gb_s, _MOST_GB_S) / 1e3
     return sorted(
         (_microseconds(problem, tiles, _STAGES[wide, step], memory, device) / 1e6, tiles) for tiles in options
     )
@@ -123,7 +123,7 @@ def _microseconds(problem: Problem, tiles: Tiles, stage: _Stage, memory: float, 
         fixed += _FEW_FULL * max(0, most - mean - _NEARLY_FULL)
     if stage is _STAGES[False, WHOLE]:  # the others, whose rivals are slower, were not measured
         fixed += most * _IDLE_TOKENS * (tiles.tokens - tokens) * tiles.rows / 128**2
-        fixed += _UNEVEN if 1 < most < tiles.blocks else 0
     factor = _MANY_ROWS if problem.routing.rows > 128 else 1
+    factor *= _UNEVEN if 1 < most < tiles.blocks else 1
     factor *= _SPLIT_LINES if problem.b.data.strides[0] % STAGE_K else 1
     return factor * (fixed + math.pow(memory**_OVERLAP + busy**_OVERLAP, 1 / _OVERLAP))

@@ -8,7 +8,8 @@
 // If GROUPED, a tile may reach into the next group's rows, and those are multiplied but never written.
 
 constexpr int kPrefetched = 3;  // stages of the weight asked of the L2 cache while the kernel in front ends
-constexpr int kRegisters = W_SPAN == 1 ? 240 : 232;  // of a multiplying thread. A fetching one has the rest.
+// Of a multiplying thread. A fetching one has the rest, and needs more for four scales a stage.
+constexpr int kRegisters = W_SPAN == 1 && kSteps == 1 ? 240 : 232;
 
 // Applies the scales that do not change along K, the gain and the bias.
 inline __device__ void finish(const Arguments& a, const Finishing& with, const Place& place, Sums& sums) {

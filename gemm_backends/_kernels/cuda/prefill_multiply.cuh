@@ -30,7 +30,8 @@ inline __device__ void release(Barrier& empty) {
 
 inline __device__ void add_stage(Shared& shared, int slot, u32 first_tile, const Place& place, Sums& sums) {
   constexpr int kShared = W_SPAN > 1 ? WIDTH / W_SPAN : 1;  // scales of the weight, if columns share them
-  constexpr int kEarly = 2;  // sixteens of columns whose own scales are loaded while the product runs
+  // Sixteens of columns whose own scales are loaded while the product runs: what the registers allow.
+  constexpr int kEarly = WIDTH <= (kSteps == 1 ? 112 : 96) ? WIDTH / 16 : kSteps == 1 ? 4 : 2;
   const StageScales& scales = shared.scales[slot];
   const u32 x_tile = first_tile + slot * (kTiles / 16), w_tile = x_tile + (kXTile + place.first_column * 128) / 16;
 #pragma unroll

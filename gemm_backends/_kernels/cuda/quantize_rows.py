@@ -25,8 +25,7 @@ _KINDS = [Quantisation(SCALINGS[name], torch.float8_e4m3fn, torch.float32) for n
 def applies(how: Quantisation, x: Matrix, device: Device) -> bool:
     m, k = x.shape
     in_eights = x.strides[1] == 1 and not (k % _EIGHT or x.strides[0] % _EIGHT or x.alignment % 16)
-    has_kernels = device.facts.hopper_kernels and device.lacks_nvrtc is None
-    if not (has_kernels and how in _KINDS and x.dtype.itemsize == 2 and in_eights):
+    if not (device.runs_hopper_kernels and how in _KINDS and x.dtype.itemsize == 2 and in_eights):
         return False
     return m * k > 0 and _span(how, k) <= max(_LANES) and _blocks(how, x) <= _MOST_BLOCKS
 
