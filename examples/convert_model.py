@@ -77,6 +77,9 @@ def main() -> None:
         original = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16).to(device)
     except (OSError, ValueError) as error:
         raise SystemExit(f"error: cannot load {arguments.model}: {str(error).splitlines()[0]}") from error
+    for path, words in zip(arguments.texts, passages, strict=True):
+        if not 2 <= (count := len(tokenizer(words).input_ids)) <= (most := tokenizer.model_max_length):
+            raise SystemExit(f"error: {path} has {count} tokens; wanted 2 to {most}")
     loaded = [(folder.name, load(folder, original)) for folder in arguments.checkpoint]
     baseline, words = evaluate(original, tokenizer, passages)
     print(f"\n{'loss on':<12}{''.join(f'{text.stem:<18.17}' for text in arguments.texts)}{PROMPT} ...")

@@ -229,3 +229,5 @@ class Route:
     rebases: bool = False  # `prepare` can do the weight's share of its work. See `_rebased`.
     quantises: bool = False  # in place of MXFP8 activations, the kernel also takes the wide ones that they come from
     withheld: str | None = None  # why it runs only when its backend is named
+    # The kernel in front may let it start early (programmatic dependent launch): it waits before it reads anything.
+    starts_early: bool = False

@@ -118,13 +118,17 @@ def test_scales_at_the_edge_of_what_folds_into_bf16(hopper, byte, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "name, activations", [*((name, "none") for name in RECIPES), ("rowwise", "rowwise"), ("blockwise", "1x128")]
+    "name, activations, backend",
+    [
+        *((name, "none", "hopper") for name in RECIPES),
+        *((name, RECIPES[name][0], backend) for name in ("rowwise", "blockwise") for backend in ("hopper", "cublaslt")),
+    ],
 )
-def test_a_chain_of_layers_gives_the_same_bits_every_time(hopper, name, activations):
+def test_a_chain_of_layers_gives_the_same_bits_every_time(hopper, name, activations, backend):
     """Each kernel may start before the one that writes its input, or still reads its output's memory, has ended."""
     weight = gb.prepare(gb.quantize(randn(2048, 2048, device=hopper) / 2048**0.5, RECIPES[name][1]))
     start = randn(16, 2048, dtype=BF16, device=hopper)
-    assert_chain_repeats(lambda x: gb.linear(x, weight, activations=activations, backend="hopper"), start)
+    assert_chain_repeats(lambda x: gb.linear(x, weight, activations=activations, backend=backend), start)
 
 
 @pytest.mark.gpu

@@ -4,10 +4,11 @@ import pytest
 import torch
 from support.machines import GFX1250_MXFP8
 from support.operands import pair, randn, rebuilt, relaid, scaled
-from support.oracle import E4M3, E4M3_FNUZ, E5M2, assert_product
+from support.oracle import E4M3, E4M3_FNUZ, E5M2, RECIPES, assert_product
 
 import gemm_backends as gb
 from gemm_backends import _cache, _device
+from gemm_backends._bench.gemm import SUITES
 from gemm_backends._kernels.cuda import decode_tiles
 
 F32, BF16 = torch.float32, torch.bfloat16
@@ -86,6 +87,13 @@ def test_tensorwise_leaves_half_empty_tiles_to_the_library(size):
 def test_close_calls_go_to_the_route_that_an_h200_ran_clearly_faster(overlay, size, recipe, backend):
     overlay("cards: {H100 SXM: {bandwidth_gb_s: 4800}}")
     assert plan(*size, recipe, prepared=True).backend == backend
+
+
+@pytest.mark.parametrize("bandwidth", [3350, 4800])
+def test_the_prefill_suite_runs_tensorwise_on_the_library_and_the_rest_on_our_kernel(overlay, bandwidth):
+    overlay(f"cards: {{H100 SXM: {{bandwidth_gb_s: {bandwidth}}}}}")
+    for size in SUITES["prefill"]:
+        assert [plan(*size, recipe, prepared=True).backend for recipe in RECIPES] == ["cublaslt", *["hopper"] * 3]
 
 
 def test_mxfp8_routes_by_rows_and_precision():

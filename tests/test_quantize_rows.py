@@ -3,11 +3,11 @@
 import pytest
 import torch
 from support.operands import bits, poison, randn
-from support.oracle import BLOCKS, E4M3, assert_same, quantise, table
+from support.oracle import BLOCKS, E4M3, assert_product, assert_same, quantise, table
 
 import gemm_backends as gb
 from gemm_backends import _nvrtc
-from gemm_backends._kernels.cuda import launches
+from gemm_backends._kernels.cuda import launches, quantize_rows
 
 F16, BF16 = torch.float16, torch.bfloat16
 pytestmark = pytest.mark.parametrize("scaling", ["rowwise", "1x128"])
@@ -72,3 +72,14 @@ def test_other_layouts_and_larger_sizes_go_to_triton(check, scaling):
 def test_a_kernel_that_cannot_be_loaded_is_left_to_triton(check, scaling, monkeypatch):
     monkeypatch.setattr(launches, "load", lambda *_: _nvrtc.cubin("int x = nonsense;"))
     assert not check(uneven(4, 256, device=check.device), scaling)
+
+
+def test_only_our_own_kernels_may_start_before_it_has_ended(check, scaling, monkeypatch):
+    x, told, bind = uneven(8, 256, device=check.device), [], quantize_rows.bind
+    weight = gb.quantize(randn(16, 256, device=check.device), "128x128" if scaling == "1x128" else scaling)
+    monkeypatch.setattr(quantize_rows, "bind", lambda *given: told.append(given[3]) or bind(*given))
+    quantised = gb.quantize(x, scaling)
+    for backend in ("hopper", "cublaslt"):
+        out = gb.linear(x, weight, activations=scaling, backend=backend)
+        assert_product(out, quantised, weight.T)
+    assert told == [False, True, False]

@@ -11,6 +11,7 @@ from gemm_backends._cache import Bound
 from gemm_backends._device import Device
 from gemm_backends._encodings import E4M3_OF_FAMILY
 from gemm_backends._errors import UnsupportedError
+from gemm_backends._executor import runs_by_address
 from gemm_backends._kernels.quantize_torch import Quantisation
 from gemm_backends._ops.matrices import Side, as_matrix
 from gemm_backends._ops.product import Output, Product
@@ -54,17 +55,20 @@ class LinearPlan:
             return Bound(lambda x, _, *rest: wide.run(x, None, *rest), wide.lasting)
 
         into = fused = None
+        early = False
 
         def revise(plan: Plan) -> Plan:
-            nonlocal into, fused
+            nonlocal into, fused, early
             into, fused = self._written_by_quantiser(plan), _taken_wide(plan, self.wide)
-            return fused or (_without_a_steps(plan) if into else plan)
+            plan = fused or (_without_a_steps(plan) if into else plan)
+            early = _starts_early(plan)
+            return plan
 
         bound = self.product.bind(x.device, revise)
         if fused:
             return Bound(bound.run, bound.lasting)
         multiply, stacks = bound.run, self.stacks
-        quantise = bind_quantiser(as_matrix(x) if stacks else x, self.how, self.product.device, into)
+        quantise = bind_quantiser(as_matrix(x) if stacks else x, self.how, self.product.device, into, early)
 
         def run(
             x: Tensor, given: Tensor | None, weight: Tensor, scale: Tensor, bias: Tensor | None, out: Tensor | None
@@ -85,6 +89,10 @@ class LinearPlan:
         if same_scaling and plain and wanted.scale.shape == grid_shape(wanted.data.shape, wanted.block):
             return wanted.data, wanted.scale
         return None
+
+
+def _starts_early(plan: Plan) -> bool:
+    return plan.route.starts_early and runs_by_address(plan)
 
 
 def _without_a_steps(plan: Plan) -> Plan:
@@ -132,7 +140,7 @@ def plan_linear(
         if _taken_wide(plan, offered):  # the route's own pass then reads more
             seconds = device.pass_seconds(x.numel() * (x.itemsize - 1)) - device.pass_seconds(0)
         else:
-            seconds = quantiser_seconds(x, how, device)
+            seconds = quantiser_seconds(x, how, device, _starts_early(plan))
         return LinearPlan(how, product, plan.seconds + seconds, stacks, offered)
 
     if not isinstance(activations, str):

@@ -49,10 +49,10 @@ def _is_in_cuda(x: Tensor, how: Quantisation, device: Device) -> bool:
     return views_as_matrix(x) and quantize_rows.applies(how, Matrix.of(as_matrix(x)), device)
 
 
-def quantiser_seconds(x: Tensor, how: Quantisation, device: Device) -> float:
+def quantiser_seconds(x: Tensor, how: Quantisation, device: Device, next_starts_early: bool) -> float:
     """What quantising is predicted to add to the product that follows."""
     moved_bytes = x.numel() * (x.itemsize + 1)
-    if _is_in_cuda(x, how, device):
+    if next_starts_early and _is_in_cuda(x, how, device):
         return quantize_rows.seconds(moved_bytes, device)
     passes = [moved_bytes]
     if how.block == (WHOLE, WHOLE) and how.source == "measured":
@@ -61,9 +61,16 @@ def quantiser_seconds(x: Tensor, how: Quantisation, device: Device) -> float:
 
 
 def bind_quantiser(
-    x: Tensor, how: Quantisation, description: Device, into: tuple[Matrix, Matrix] | None = None
+    x: Tensor,
+    how: Quantisation,
+    description: Device,
+    into: tuple[Matrix, Matrix] | None = None,
+    next_starts_early: bool = False,
 ) -> Quantise:
-    """For inputs laid out as `x`. `into` asks for padded results, which need `x` to be, or to stack into, a matrix."""
+    """For inputs laid out as `x`. `into` asks for padded results, which need `x` to be, or to stack into, a matrix.
+
+    `next_starts_early` promises that each call is followed by a route that `starts_early`.
+    """
     if into:
         data, scale = (matrix.allocate(torch.device("meta")) for matrix in into)
     else:
@@ -83,7 +90,8 @@ def bind_quantiser(
     copies = False
     if _is_in_cuda(x, how, description) and data.is_contiguous() and data.numel() == x.numel():
         with contextlib.suppress(ImportError, RuntimeError):  # the others give the same bytes
-            fill = quantize_rows.bind(how, Matrix.of(as_matrix(x)), Matrix.of(grouped(scale)[0]), x.device)
+            matrices = Matrix.of(as_matrix(x)), Matrix.of(grouped(scale)[0])
+            fill = quantize_rows.bind(how, *matrices, next_starts_early, x.device)
     if fill is fill_in_torch and description.has_triton and x.numel():
         from gemm_backends._kernels import quantize
 

@@ -48,6 +48,7 @@ class HopperBackend:
                 family="ocp",
                 by_address=True,
                 adapts=True,
+                starts_early=True,
                 **design.terms(problem),
             )
             for name, design in designs.items()

@@ -27,9 +27,11 @@ class TritonBackend:
         return tiles.why_no_triton(device)
 
     def routes(self, problem: Problem, device: Device) -> Sequence[Route] | str:
+        in_ocp = all(in_family(side.data.dtype, "ocp") == side.data.dtype for side in (problem.a, problem.b))
+        factor = _BESIDE_HOPPER if device.runs_hopper_kernels and in_ocp else 1
+
         def route(name: str, tile: tiles.GemmTiles, **terms: Any) -> Route:
-            seconds = device.portable_seconds(name, *_work(problem, tile, device), problem.k)
-            seconds *= _BESIDE_HOPPER if device.runs_hopper_kernels else 1
+            seconds = factor * device.portable_seconds(name, *_work(problem, tile, device), problem.k)
             return Route(name, seconds, outputs=ANY_OUTPUT_AND_BIAS, accumulates=WIDE_DTYPES, **terms)
 
         tile = tiles.gemm_tiles(problem, device)

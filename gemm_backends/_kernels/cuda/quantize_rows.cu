@@ -1,5 +1,6 @@
 // Quantises 16-bit rows to e4m3 with float32 scales, to the bytes of quantize_torch.py. Unlike the Triton kernel it
-// overlaps its neighbours, which saves a decode-sized product most of the cost of quantising.
+// overlaps its neighbours, which saves a decode-sized product most of the cost of quantising. The next one starts early
+// only if it is ours: some of cuBLASLt's read their scalars without waiting, and those may be our scales.
 //
 // LANES threads hold the values under one scale, EACH eights apiece: 128 of a row, or all of it.
 
@@ -10,7 +11,7 @@ struct Arguments {
   u8* codes;
   float* scales;
   i64 x_stride, scale_row_stride, scale_k_stride;
-  int m, k;
+  int m, k, next_starts_early;
 };
 
 inline __device__ float most_among_lanes(float value) {
@@ -30,7 +31,7 @@ inline __device__ float most_among_lanes(float value) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) quantize_rows(const __grid_constant__ Arguments a) {
-  let_next_kernel_start();
+  if (a.next_starts_early) let_next_kernel_start();
   const u32 across = (a.k - 1) / kSpan + 1, lane = threadIdx.x % LANES;
   const u32 place = blockIdx.x * (THREADS / LANES) + threadIdx.x / LANES, row = place / across, span = place % across;
   const int first = span * kSpan + lane * 8, left = row < a.m ? a.k - first : 0;

@@ -58,10 +58,10 @@ def function(how: Quantisation, x: Matrix) -> Function:
 
 
 def bind(
-    how: Quantisation, x: Matrix, scales: Matrix, device: torch.device
+    how: Quantisation, x: Matrix, scales: Matrix, next_starts_early: bool, device: torch.device
 ) -> Callable[[Tensor, Tensor | None, Tensor, Tensor], None]:
     """For dense codes. It reads only the tensors' addresses. Raises RuntimeError if the kernel cannot be loaded."""
-    constants = struct.pack("3q2i", x.strides[0], *scales.strides, *x.shape)
+    constants = struct.pack("3q3i", x.strides[0], *scales.strides, *x.shape, next_starts_early)
     places = [Place(index) for index in range(3)]
     run = launches.load([Launch(function(how, x), _blocks(how, x), places, constants)], device)
     current_stream = _vendor.stream_getter(device)
