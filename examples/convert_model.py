@@ -78,7 +78,8 @@ def main() -> None:
     except (OSError, ValueError) as error:
         raise SystemExit(f"error: cannot load {arguments.model}: {str(error).splitlines()[0]}") from error
     for path, words in zip(arguments.texts, passages, strict=True):
-        if not 2 <= (count := len(tokenizer(words).input_ids)) <= (most := tokenizer.model_max_length):
+        count, most = len(tokenizer(words).input_ids), tokenizer.model_max_length
+        if not 2 <= count <= most:
             raise SystemExit(f"error: {path} has {count} tokens; wanted 2 to {most}")
     loaded = [(folder.name, load(folder, original)) for folder in arguments.checkpoint]
     baseline, words = evaluate(original, tokenizer, passages)
