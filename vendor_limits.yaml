@@ -376,9 +376,9 @@ speed:
     cublaslt: {latency_us: 5.0, compute: 0.58, bandwidth: 0.75, serial_us: 1.8}
     # The library's times scatter, and these lie on their quick side: our kernel must be clearly ahead to be chosen.
     # It has tensorwise tiles of many sizes, so no waves.
-    cublaslt.tensorwise: {latency_us: 3.6, compute: 0.76, bandwidth: 1.0, serial_us: 0.66}
+    cublaslt.tensorwise: {latency_us: 3.6, compute: 0.76, bandwidth: 0.95, serial_us: 0.66}
     cublaslt.rowwise: {latency_us: 4.6, compute: 0.50, bandwidth: 0.55, serial_us: 2.25, wave_us: [0.9, 3.5]}
-    cublaslt.blockwise: {latency_us: 5.1, compute: 0.50, bandwidth: 0.73, serial_us: 1.58, wave_us: [0.7, 3.4]}
+    cublaslt.blockwise: {latency_us: 5.4, compute: 0.50, bandwidth: 0.73, serial_us: 1.58, wave_us: [0.7, 3.4]}
     cublaslt.1x128_1x128: {latency_us: 5.0, compute: 0.58, bandwidth: 0.75, serial_us: 1.8, wave_us: [1.2, 3.85]}
     cublaslt.mxfp8: {latency_us: 3.0, compute: 0.66, bandwidth: 0.76, source: assumed}
     hipblaslt: {latency_us: 3.0, compute: 0.66, bandwidth: 0.76, source: assumed}

@@ -78,8 +78,9 @@ def test_tensorwise_leaves_half_empty_tiles_to_the_library(size):
     "size, recipe, backend",
     [
         *((size, "tensorwise", "cublaslt") for size in ((129, 8768, 10176), (284, 8128, 2176), (23, 17216, 576))),
+        *((size, "tensorwise", "hopper") for size in ((1, 4096, 7168), (16, 4096, 7168))),
         *((size, "rowwise", "hopper") for size in ((1, 8512, 5184), (35, 23616, 13696), (414, 29696, 576))),
-        *((size, "blockwise", "hopper") for size in ((225, 2944, 7680), (149, 25024, 2624))),
+        *((size, "blockwise", "hopper") for size in ((225, 2944, 7680), (149, 25024, 2624), (333, 2880, 2880))),
         *((size, "mxfp8", "hopper") for size in ((333, 2112, 7168), (333, 576, 7168), (280, 1152, 3456))),
     ],
     ids=str,
