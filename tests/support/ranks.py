@@ -4,6 +4,7 @@ python -m support.ranks FOLDER RANK RANKS DEVICE
 """
 
 import itertools
+import os
 import sys
 
 import torch
@@ -164,8 +165,10 @@ def main(folder, rank, ranks, device):
     for check, recipe in itertools.product(CHECKS, RECIPES):
         check(mesh, recipe, folder)
         print("passed", check.__name__, recipe, flush=True)
+    dist.barrier()
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    os._exit(0)  # a thread of gloo's aborts the process if it frees a tensor while Python shuts down
