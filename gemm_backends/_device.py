@@ -84,8 +84,11 @@ class Device:
 
     def pass_seconds(self, moved_bytes: float) -> float:
         """The predicted time of one elementwise kernel."""
-        speed = self.limits.speed
-        return speed.launch_us / 1e6 + moved_bytes / self.rates.bandwidth_gb_s / 1e9 / speed.copy_share
+        return self.limits.speed.launch_us / 1e6 + self.moving_seconds(moved_bytes)
+
+    def moving_seconds(self, moved_bytes: float) -> float:
+        """The same without its launch."""
+        return moved_bytes / self.rates.bandwidth_gb_s / 1e9 / self.limits.speed.copy_share
 
 
 def is_architecture(device: DeviceLike) -> bool:

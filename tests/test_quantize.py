@@ -2,18 +2,12 @@
 
 import pytest
 import torch
-from support.operands import LAYOUTS, bits, randn, relaid, storage_bytes
+from support.operands import LAYOUTS, bits, randn, relaid, storage_bytes, uneven
 from support.oracle import BLOCKS, E4M3, E5M2, E8M0, FORMATS, assert_same, decode, grid, quantise, table
 
 import gemm_backends as gb
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
-
-
-def uneven(*shape, dtype=BF16, device="cpu"):
-    """Magnitudes that differ by row and by column, so that every block has its own scale."""
-    spread = 2 ** (torch.randn(shape[-2], 1) * 2) * 2 ** torch.randn(shape[-1])
-    return (torch.randn(shape) * spread).to(dtype).to(device)
 
 
 def check(x, scaling, dim=-1, **options):

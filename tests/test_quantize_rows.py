@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.operands import bits, poison, randn
+from support.operands import bits, poison, randn, uneven
 from support.oracle import BLOCKS, E4M3, assert_product, assert_same, quantise, table
 
 import gemm_backends as gb
@@ -33,10 +33,6 @@ def check(hopper_kernels, monkeypatch, overlay):
     monkeypatch.setattr(launches, "load", counted)
     run.device = hopper_kernels
     return run
-
-
-def uneven(*shape, dtype=BF16, device="cpu"):
-    return (randn(*shape) * 2 ** randn(shape[-1]) * 4 ** randn(shape[-2], 1)).to(device, dtype)
 
 
 @pytest.mark.parametrize("shape", [(1, 8), (35, 136), (2, 3, 1024), (3, 1032), (2, 16384)], ids=str)

@@ -138,7 +138,7 @@ def plan_linear(
         product = Product(Side.of(data, scale, block), weight, flipped, output, precision, backend, device)
         plan, offered = product.plan(), wide if input_scale is None else None
         if _taken_wide(plan, offered):  # the route's own pass then reads more
-            seconds = device.pass_seconds(x.numel() * (x.itemsize - 1)) - device.pass_seconds(0)
+            seconds = device.moving_seconds(x.numel() * (x.itemsize - 1))
         else:
             seconds = quantiser_seconds(x, how, device, _starts_early(plan))
         return LinearPlan(how, product, plan.seconds + seconds, stacks, offered)

@@ -93,3 +93,9 @@ def held_bytes(prepared):
     holders = (prepared._stored, prepared._prepared, prepared._original)
     tensors = [value for holder in holders if holder for value in vars(holder).values() if torch.is_tensor(value)]
     return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values())
+
+
+def uneven(*shape, dtype=torch.bfloat16, device="cpu"):
+    """Magnitudes that differ by row and by column, so that every block has its own scale."""
+    spread = 2 ** (torch.randn(shape[-2], 1) * 2) * 2 ** torch.randn(shape[-1])
+    return (torch.randn(shape) * spread).to(dtype).to(device)

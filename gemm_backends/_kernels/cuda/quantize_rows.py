@@ -31,7 +31,7 @@ def applies(how: Quantisation, x: Matrix, device: Device) -> bool:
 
 
 def seconds(moved_bytes: int, device: Device) -> float:
-    return _LATENCY_US / 1e6 + device.pass_seconds(moved_bytes) - device.pass_seconds(0)
+    return _LATENCY_US / 1e6 + device.moving_seconds(moved_bytes)
 
 
 def _span(how: Quantisation, k: int) -> int:
