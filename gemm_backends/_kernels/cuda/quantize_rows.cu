@@ -1,6 +1,6 @@
 // Quantises 16-bit rows to e4m3 with float32 scales, to the bytes of quantize_torch.py. Unlike the Triton kernel it
 // overlaps its neighbours, which saves a decode-sized product most of the cost of quantising. The next one starts early
-// only if it is ours: some of cuBLASLt's read their scalars without waiting, and those may be our scales.
+// only if it is ours: on Blackwell, cuBLASLt is known to read device scalars without waiting.
 //
 // LANES threads hold the values under one scale, EACH eights apiece: 128 of a row, or all of it.
 
