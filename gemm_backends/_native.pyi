@@ -50,19 +50,7 @@ class Gemm:
     def __init__(self, handle: Handle, spec: GemmSpec, /) -> None: ...
     @property
     def algorithms(self) -> list[Algorithm]: ...
-    def run(
-        self,
-        algorithm: int,
-        a: int,
-        a_scale: int,
-        b: int,
-        b_scale: int,
-        bias: int,
-        out: int,
-        workspace: int,
-        stream: int,
-        /,
-    ) -> None: ...
+    def run(self, algorithm: int, addresses: abc.Sequence[int], stream: int, /) -> None: ...
 
 class Kernel:
     def __init__(self, cubin: bytes, name: str, device: int, threads: int, shared_bytes: int, /) -> None: ...

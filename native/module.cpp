@@ -69,9 +69,11 @@ NB_MODULE(_native, module) {
       .def_prop_ro("algorithms", &Gemm::algorithms, nb::rv_policy::copy)
       .def(
           "run",
-          [](Gemm& gemm, size_t algorithm, uintptr_t a, uintptr_t a_scale, uintptr_t b, uintptr_t b_scale,
-             uintptr_t bias, uintptr_t out, uintptr_t workspace,
-             uintptr_t stream) { gemm.run(algorithm, {a, a_scale, b, b_scale, bias, out, workspace, stream}); },
+          // The addresses are in the order of GemmArguments, and end before the workspace if there is none.
+          [](Gemm& gemm, size_t algorithm, const std::vector<uintptr_t>& addresses, uintptr_t stream) {
+            const auto at = [&](size_t index) { return addresses.at(index); };
+            gemm.run(algorithm, {at(0), at(1), at(2), at(3), at(4), at(5), addresses.size() > 6 ? at(6) : 0, stream});
+          },
           // A launch blocks while the device's queue is full.
           nb::call_guard<nb::gil_scoped_release>());
 

@@ -19,8 +19,7 @@ if TYPE_CHECKING:
     from gemm_backends import _native
 
 CHOICES = [(place,) for place in range(8)]
-_Launch = tuple[Callable[..., None], int]  # with the bytes of workspace that it needs
-_Ready = tuple[Callable[..., None], Callable[[], Tensor] | None]  # with what allocates them, if there are any
+_Launch = tuple[_vendor.Launcher, int]  # with the bytes of workspace that it needs
 
 
 @functools.lru_cache(maxsize=64)
@@ -187,11 +186,11 @@ class Library:
 def _kernel(handles: _vendor.Handles, choose: Callable[["_native.Handle"], _Launch], device: torch.device) -> Kernel:
     current_stream = _vendor.stream_getter(device)
     # hipBLASLt generates some kernels while it proposes algorithms, and keeps them with the handle that was asked.
-    launches: dict[_native.Handle, _Ready] = {}
+    launches: dict[_native.Handle, _vendor.Launcher] = {}
 
-    def add(handle: "_native.Handle") -> _Ready:
+    def add(handle: "_native.Handle") -> _vendor.Launcher:
         launch, size = choose(handle)
-        return launches.setdefault(handle, (launch, _vendor.allocator((size,), torch.uint8, device) if size else None))
+        return launches.setdefault(handle, _vendor.with_scratch(size, device, launch))
 
     add(handles.of(current_stream()))
 
@@ -200,19 +199,14 @@ def _kernel(handles: _vendor.Handles, choose: Callable[["_native.Handle"], _Laun
     ) -> None:
         stream = current_stream()
         handle = handles.of(stream)
-        launch, allocate = launches.get(handle) or add(handle)
-        # Each call borrows its workspace from torch's allocator, which orders reuse by stream and gives a capture
-        # memory that lasts as long as its graph. So no two streams, threads or graphs can share one.
-        workspace = allocate() if allocate else None
-        launch(
+        addresses = (
             a.data_ptr(),
             0 if a_scale is None else a_scale.data_ptr(),
             b.data_ptr(),
             0 if b_scale is None else b_scale.data_ptr(),
             0 if bias is None else bias.data_ptr(),
             out.data_ptr(),
-            0 if workspace is None else workspace.data_ptr(),
-            stream,
         )
+        (launches.get(handle) or add(handle))(addresses, stream)
 
     return kernel

@@ -13,6 +13,13 @@ struct Words {
   }
 };
 
+// Returns a value as it is to be quantised, and raises `amax` to it. Infinity becomes NaN, which the maximum skips.
+inline __device__ float observed(float value, float& amax) {
+  value = fmaf(value, 0, value);
+  amax = fmaxf(amax, fabsf(value));
+  return value;
+}
+
 #if E5M2
 #define FP8_PAIR "e5m2x2"
 #else

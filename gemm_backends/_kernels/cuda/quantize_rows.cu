@@ -52,9 +52,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_rows(const __grid
 #pragma unroll
   for (int i = 0; i < 8 * EACH; ++i) {
     const float2 pair = unpack(X_TYPE, loaded[i / 8].at[i % 8 / 2]);
-    const float value = i % 2 ? pair.y : pair.x;
-    values[i / 4].at[i % 4] = fmaf(value, 0, value);  // infinity becomes NaN, which the maximum skips
-    amax = fmaxf(amax, fabsf(values[i / 4].at[i % 4]));
+    values[i / 4].at[i % 4] = observed(i % 2 ? pair.y : pair.x, amax);
   }
   const float scale = fmaxf(most_among_lanes(amax) / 448, 0x1p-126f), inverse = 1 / scale;
   uint2* const target = reinterpret_cast<uint2*>(a.codes + i64{row} * a.k + first);

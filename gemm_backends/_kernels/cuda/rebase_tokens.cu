@@ -36,8 +36,7 @@ inline __device__ Codes as_codes(const Words<kLoads>& loaded, u32& scale) {
   for (int i = 0; i < kCodes; ++i) {
     const u32 word = loaded.at[i * kLoads / 4];
     const float value = kLoads == 4 ? __uint_as_float(word) : i % 2 ? unpack(X_TYPE, word).y : unpack(X_TYPE, word).x;
-    values[i / 4].at[i % 4] = fmaf(value, 0, value);  // infinity becomes NaN, which the maximum skips
-    amax = fmaxf(amax, fabsf(values[i / 4].at[i % 4]));
+    values[i / 4].at[i % 4] = observed(value, amax);
   }
   amax = fmaxf(amax, __shfl_xor_sync(~0u, amax, 1));
   scale = max(int(__float_as_uint(amax) + 0x1FFFFF >> 23) - 8, 0);  // 448 is 1.75 times 2^8
