@@ -90,7 +90,8 @@ def main() -> None:
     converted = ((recipe, gb.nn.convert(copy.deepcopy(original), recipe, **options)) for recipe in RECIPES)
     for name, model in itertools.chain(converted, loaded):
         for layer in fp8_layers(model) if arguments.always_quantise else ():
-            layer.activations = RECIPES.get(layer.recipe, layer.activations)
+            if layer.input_scale is None:  # with one, it always quantises
+                layer.activations = RECIPES.get(layer.recipe, layer.activations)
         losses, words = evaluate(model, tokenizer, passages)
         print_row(name, losses, baseline, words)
     print(f"\n{gb.nn.explain(original, 'mxfp8', **options)}")

@@ -196,3 +196,18 @@ def test_meta_construction_copies_and_pickles(device, recipe):
 def test_wrong_calls(arguments, error, message):
     with pytest.raises(error, match=message):
         QuantizedLinear.from_scaled(**{"weight": scaled((8, 32), "rowwise")} | arguments)
+
+
+@pytest.mark.parametrize(
+    ("input_scale", "wrong", "message"),
+    [
+        (None, "static", "activations is 'static'"),
+        *((0.5, wrong, "input_scale is set") for wrong in ("rowwise", "none")),
+    ],
+)
+def test_setting_activations_is_checked_like_passing_them(input_scale, wrong, message):
+    layer = QuantizedLinear.from_scaled(scaled((8, 32), "rowwise"), input_scale=input_scale)
+    layer.activations = "tensorwise"
+    with pytest.raises(ValueError, match=message):
+        layer.activations = wrong
+    assert layer.activations == "tensorwise"

@@ -18,6 +18,7 @@ from gemm_backends.nn._checks import autocast_dtype, checked_recipe
 from gemm_backends.nn._held import HeldWeight, Move, moved
 
 _OWN_KEYS = ("weight", "weight_scale", "input_scale")
+_WITH_STATIC_SCALE = ("auto", "tensorwise", SCALINGS["tensorwise"])  # values of `activations`
 
 
 class QuantizedLinear(torch.nn.Module):
@@ -30,6 +31,7 @@ class QuantizedLinear(torch.nn.Module):
     __module__ = "gemm_backends.nn"  # which pickles name
 
     bias: torch.nn.Parameter | None
+    activations: Scaling
 
     def __init__(
         self,
@@ -71,11 +73,18 @@ class QuantizedLinear(torch.nn.Module):
         return layer
 
     def _hold(self, held: HeldWeight, activations: Scaling) -> None:
-        if activations not in ("auto", "none"):
-            parse_block("activations", activations)
-        self._held, self.activations = held, activations
         self._input_scale: Tensor | None = None
+        self._held, self.activations = held, activations
         self.out_features, self.in_features = held.value.shape
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A property would cost each call host time, and change what a pickle holds.
+        if name == "activations":
+            if value not in ("auto", "none"):
+                parse_block(name, value)
+            if self._input_scale is not None and value not in _WITH_STATIC_SCALE:
+                raise ValueError(f"activations is {value!r} but input_scale is set; wanted 'auto' or 'tensorwise'")
+        super().__setattr__(name, value)
 
     @property
     def weight(self) -> ScaledTensor:
@@ -104,7 +113,7 @@ class QuantizedLinear(torch.nn.Module):
         )
 
     def _checked_input_scale(self, name: str, value: Tensor | float, device: torch.device) -> Tensor:
-        if self.activations not in ("auto", "tensorwise", SCALINGS["tensorwise"]):
+        if self.activations not in _WITH_STATIC_SCALE:
             raise ValueError(f"{name} is given but activations is {self.activations!r}; wanted 'auto' or 'tensorwise'")
         scale = torch.tensor(float(value), device="cpu") if isinstance(value, (Real, float)) else value
         check_tensor(name, scale)
