@@ -97,6 +97,16 @@ def test_the_prefill_suite_runs_tensorwise_on_the_library_and_the_rest_on_our_ke
         assert [plan(*size, recipe, prepared=True).backend for recipe in RECIPES] == ["cublaslt", *["hopper"] * 3]
 
 
+@pytest.mark.parametrize("bandwidth", [3350, 4800])
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise"])
+def test_the_library_runs_a_recipe_on_its_own_product_not_on_one_with_finer_scales(overlay, bandwidth, recipe):
+    """On an H200, those ran rowwise at as little as 0.83 of torch's speed. One blockwise row may go either way."""
+    overlay(f"cards: {{H100 SXM: {{bandwidth_gb_s: {bandwidth}}}}}")
+    for size in (*SUITES["decode"], *SUITES["prefill"], (333, 2880, 2880), (780, 1280, 2624), (64, 512, 1088)):
+        if (recipe, size[0]) != ("blockwise", 1):
+            assert plan(*size, recipe, backend="cublaslt").route.name == recipe, size
+
+
 def test_mxfp8_routes_by_rows_and_precision():
     titles = [plan(m, 4096, 4096, "mxfp8").title for m in (8, 128, 4096)]
     assert titles == ["hopper (decode)", "hopper (widened)", "hopper (rebased)"]
