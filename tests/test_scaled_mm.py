@@ -84,6 +84,13 @@ def test_scale_layouts_of_one_size_are_told_apart_by_name(device, layout):
     assert_product(gb.scaled_mm(a.data, w.data.T, *scales, out_dtype=BF16, scale_layout=layout), a, w.T)
 
 
+@pytest.mark.parametrize("column_major", [False, True])
+def test_square_compact_scales_are_those_of_the_transpose_whatever_their_strides(column_major):
+    a, w = pair(4, 8, 256, "mxfp8")
+    b = gb.ScaledTensor(w.data, relaid(w.scale, "transposed") if column_major else w.scale, "mxfp8").T
+    assert_product(gb.scaled_mm(a.data, b.data, a.scale, b.T.scale, out_dtype=F32, scale_layout="compact"), a, w.T)
+
+
 @pytest.mark.parametrize("dtype", [None, E5M2, E4M3_FNUZ], ids=str)
 def test_an_fp8_result_is_multiplied_by_scale_result_and_saturates(device, dtype):
     a, b = (torch.randint(-4, 5, shape).to(E4M3).to(device) for shape in ((16, 32), (32, 16)))

@@ -34,8 +34,9 @@ def scaled_mm(
     """FP8 `input [M, K] @ mat2 [K, N] + bias`, as `torch._scaled_mm`, for any shapes and strides on any device.
 
     The scales' shapes and types give the scalings. E8M0 scales are MXFP8's, for `input` and for `mat2.T`, in
-    `scale_layout`: by default tiled, and on ROCm not. A `ScaledTensor`'s own need "compact". The result has `input`'s
-    type unless `out_dtype` or `out` gives another. An FP8 result is first multiplied by `scale_result`, and saturates.
+    `scale_layout`: by default tiled, and on ROCm not. From `ScaledTensor`s, pass `a.scale`, `b.T.scale` and "compact".
+    The result has `input`'s type unless `out_dtype` or `out` gives another. An FP8 result is first multiplied by
+    `scale_result`, and saturates.
     """
     for name, matrix in (("input", input), ("mat2", mat2)):
         check_tensor(name, matrix)
