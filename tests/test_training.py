@@ -243,3 +243,11 @@ def test_meta_construction_copies_and_pickles():
 def test_wrong_calls(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_setting_the_recipe_is_checked_like_passing_it():
+    layer = gb.nn.Linear(32, 16, recipe="rowwise")
+    layer.recipe = "mxfp8"
+    with pytest.raises(ValueError, match="recipe is 'fp4'"):
+        layer.recipe = "fp4"
+    assert layer.recipe == "mxfp8"

@@ -35,7 +35,12 @@ class Linear(torch.nn.Linear):
         if dtype is not None:
             check_dtype("dtype", dtype, WIDE_DTYPES)
         super().__init__(in_features, out_features, bias, device=device, dtype=dtype)
-        self.recipe = checked_recipe(recipe)
+        self.recipe = recipe
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "recipe":
+            checked_recipe(value)
+        super().__setattr__(name, value)
 
     def forward(self, input: Tensor) -> Tensor:
         weight: Tensor = self.weight
