@@ -50,12 +50,13 @@ def test_a_weight_is_prepared_as_for_a_real_card(hopper_kernels):
         ("prefill", "wait_for_send();\n    __syncwarp();", "__syncwarp();", "row error"),
         ("prefill", "arrive_expecting(kTiles)", "arrive_expecting(kTiles + 16)", r"(?s)deadlock.*16 bytes"),
         ("decode", "if (a.splits > 1) cluster_meet();", "", "which has ended"),
+        ("rebased", "has stored\n  block_meet();", "has stored", "is not initialised"),
     ],
-    ids=["no wait for products", "no wait for boxes", "too many bytes", "early exit"],
+    ids=["no wait for products", "no wait for boxes", "too many bytes", "early exit", "early change of parts"],
 )
 def test_a_planted_fault_is_caught(emulate, monkeypatch, route, right, wrong, report):
     emulate("sm_90", triton=False, cuda=True)
-    monkeypatch.setattr(source, "_read", lambda name, read=source._read: read(name).replace(right, wrong))
+    monkeypatch.setattr(source, "read", lambda *names, read=source.read: read(*names).replace(right, wrong))
     with pytest.raises(AssertionError, match=report):
         for _ in range(8):  # a race needs the right schedule
             check(route, "cpu")

@@ -200,14 +200,15 @@ def test_the_prefill_kernel_compiles_with_its_products_overlapped(cache, need, t
     def problem(recipe, **options):
         return gb.explain(512, 512, 512, recipe, device="sm_90", backend="hopper", **options).problem
 
-    unflagged, flagged = DESIGNS["rebased"].parts(problem("mxfp8"))
     added = dataclasses.replace(problem(("1x128", "1x128"), a_dtype=E5M2, out_dtype=F32), accumulate=True)
-    kinds = [(problem("rowwise"), Rows.ALL), (problem("blockwise"), Rows.ALL), (added, Rows.ALL)]
-    stacked = DESIGNS["rebased"].parts(problem("mxfp8", groups=4, prepared=True))
-    kinds += [(problem("blockwise", groups=4), Rows.ALL), (stacked[0], Rows.UNFLAGGED), (stacked[1], Rows.FLAGGED)]
-    for each, rows in (*kinds, (unflagged, Rows.UNFLAGGED), (flagged, Rows.FLAGGED)):
-        code = disassembled(prefill.function(each, prefill_tiles.Tiles(columns, cluster), rows), cache, need)
-        assert code.count("GMMA.") == code.count("gsb0, 0x0") * (1 if rows == Rows.FLAGGED else 4) > 0
+    whole = (problem("rowwise"), problem("blockwise"), added, problem("blockwise", groups=4))
+    rebased = (problem("mxfp8"), problem("mxfp8", groups=4, prepared=True))
+    for parts in (*({Rows.ALL: each} for each in whole), *map(DESIGNS["rebased"].parts, rebased)):
+        code = disassembled(prefill.function(parts, prefill_tiles.Tiles(columns, cluster)), cache, need)
+        between_waits = [run.count("GMMA.") for run in code.split("gsb0, 0x0")[:-1]]
+        # Flagged rows wait for each product by design: 4 steps of K in 2 halves.
+        assert set(between_waits) - {1} == {4} and between_waits.count(1) == 8 * (Rows.FLAGGED in parts)
+        assert "STL" not in code or parts.get(Rows.ALL) is added, "registers spill"
 
 
 def test_grouped_kernels_read_no_offset_before_the_kernel_in_front_has_ended(cache, need):
@@ -215,7 +216,7 @@ def test_grouped_kernels_read_no_offset_before_the_kernel_in_front_has_ended(cac
     problem = gb.explain(512, 512, 512, "blockwise", device="sm_90", backend="hopper", groups=4).problem
     for function in (
         decode.Variant.of(problem, Tiles(16, 64, 3, 1)).function(),
-        prefill.function(problem, prefill_tiles.Tiles(256, 2), Rows.ALL),
+        prefill.function({Rows.ALL: problem}, prefill_tiles.Tiles(256, 2)),
         rebase.tokens_function(E4M3, 512, True),
     ):
         before, after = disassembled(function, cache, need).split("ACQBULK", 1)

@@ -403,6 +403,7 @@ void barrier_init(u32 barrier, u32 arrivals) {
   if (!arrivals || arrivals >> 16) fail("a barrier cannot count %u arrivals", arrivals);
   *reinterpret_cast<Barrier*>(shared(barrier, 8, 8)) = {arrivals, arrivals, 0, Barrier::kTag, 0};
 }
+void barrier_retire(u32 barrier) { barrier_at(barrier) = {}; }
 void barrier_arrive(u32 barrier, u32 expected_bytes) { signal_barrier(barrier, 1, expected_bytes), yield(); }
 void barrier_wait(u32 barrier, u32 parity) {
   if (parity > 1) fail("%u is no parity", parity);

@@ -32,6 +32,7 @@ bool sync_block(bool vote);
 void sync_cluster();
 
 void barrier_init(u32 barrier, u32 arrivals);
+void barrier_retire(u32 barrier);
 void barrier_arrive(u32 barrier, u32 expected_bytes);
 void barrier_wait(u32 barrier, u32 parity);
 

@@ -34,6 +34,7 @@ _INSTRUCTIONS = {
     "{ .reg .pred p; elect.sync _|p, ~0; selp.u32 %0, 1, 0, p; }": (
         '%0 = threadIdx.x % 32 == __builtin_ctz(exchange("elect", ~0u, 0).live)'
     ),
+    "barrier.sync 0;": "sync_block(false)",
     "barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;": "sync_cluster()",
     "barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;": "sync_cluster()",
     "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];": (
@@ -41,6 +42,7 @@ _INSTRUCTIONS = {
     ),
     "ld.global.L2::128B.u32 %0, [%1];": "%0 = *%1",
     "mbarrier.init.shared::cta.b64 [%0], %1;": "barrier_init(%0, %1)",
+    "mbarrier.inval.shared::cta.b64 [%0];": "barrier_retire(%0)",
     "mbarrier.arrive.shared::cta.b64 _, [%0];": "barrier_arrive(%0, 0)",
     "mbarrier.arrive.shared::cluster.b64 _, [%0];": "barrier_arrive(%0, 0)",
     "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;": "barrier_arrive(%0, %1)",

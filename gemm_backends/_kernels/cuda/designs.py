@@ -105,11 +105,11 @@ class _Prefill(Design[prefill_tiles.Tiles]):
         return _launchable(prefill_tiles.ranked(problem, Rows.ALL, device), problem)
 
     def launches(self, problem: Problem, tiles: prefill_tiles.Tiles, device: Device) -> list[Launch]:
-        return [prefill.launch(problem, tiles, Rows.ALL, device, GIVEN, None)]
+        return [prefill.launch({Rows.ALL: problem}, tiles, device, [GIVEN])]
 
 
 class _Rebased(Design[prefill_tiles.Tiles]):
-    """The prefill kernel twice: at the FP8 rate for the rows that re-basing left unharmed, and then for the others."""
+    """The prefill kernel in two parts: at the FP8 rate for the rows that re-basing left unharmed, then the others."""
 
     def applies(self, problem: Problem) -> bool:
         # Re-basing a stack in the call would copy every weight, those that no row meets too.
@@ -121,24 +121,21 @@ class _Rebased(Design[prefill_tiles.Tiles]):
     def ranked(self, problem: Problem, device: Device) -> list[tuple[float, prefill_tiles.Tiles]]:
         if rebase.most_blocks(problem) > MAX_EXTENT:
             return []
-        options = prefill_tiles.ranked(self.parts(problem)[0], Rows.UNFLAGGED, device)
+        options = prefill_tiles.ranked(self.parts(problem)[Rows.UNFLAGGED], Rows.UNFLAGGED, device)
         return _launchable(options, problem, rebase.seconds(problem, device))
 
     @staticmethod
-    def parts(problem: Problem) -> tuple[Problem, Problem]:
-        """The products for the unflagged and for the flagged rows."""
-        return (
-            dataclasses.replace(problem, a=rebase.tokens(problem, _rebased.GROUP), b=_rebased.weight_form(problem.b)),
-            dataclasses.replace(problem, a=rebase.tokens(problem, 32)),
-        )
+    def parts(problem: Problem) -> dict[Rows, Problem]:
+        weight = _rebased.weight_form(problem.b)
+        return {
+            Rows.UNFLAGGED: dataclasses.replace(problem, a=rebase.tokens(problem, _rebased.GROUP), b=weight),
+            Rows.FLAGGED: dataclasses.replace(problem, a=rebase.tokens(problem, 32)),
+        }
 
     def launches(self, problem: Problem, tiles: prefill_tiles.Tiles, device: Device) -> list[Launch]:
-        passes, (unflagged, flagged) = rebase.passes(problem), self.parts(problem)
-        return [
-            *passes.launches,
-            prefill.launch(unflagged, tiles, Rows.UNFLAGGED, device, passes.unflagged, passes.flags),
-            prefill.launch(flagged, tiles, Rows.FLAGGED, device, passes.flagged, passes.flags),
-        ]
+        passes = rebase.passes(problem)
+        at = (passes.unflagged, passes.flagged)
+        return [*passes.launches, prefill.launch(self.parts(problem), tiles, device, at, passes.flags)]
 
     def scratch_bytes(self, problem: Problem) -> int:
         return rebase.Scratch.of(problem).end

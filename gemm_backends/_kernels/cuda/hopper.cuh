@@ -57,6 +57,10 @@ struct Barrier {
   __device__ void init(u32 arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
   }
+  // Before its memory is put to any other use.
+  __device__ void retire() {
+    asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
   static __device__ void publish() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
   __device__ void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
@@ -162,6 +166,8 @@ inline __device__ void pin(float (&values)[kCount]) {
   for (int i = 0; i < kCount; ++i) pin(values[i]);
 }
 
+// As __syncthreads, for warps that are in different branches.
+inline __device__ void block_meet() { asm volatile("barrier.sync 0;" ::: "memory"); }
 // Until every thread of the cluster has come this far.
 inline __device__ void cluster_meet() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");

@@ -4,129 +4,11 @@
 // full, across the ends of tiles, and two others multiply. A finished tile leaves through the copy engine while the
 // next one is under way.
 //
-// ROWS can limit a launch to the bands of rows that have a flag, or to those that have none. See rebase_tokens.cu.
+// After re-basing there are two PARTS, each with scales of its own: the bands of rows that have no flag, and then any
+// that have one. See rebase_tokens.cu. They share a launch, since a second would cost every call its host time.
 // If GROUPED, a tile may reach into the next group's rows, and those are multiplied but never written.
 
 constexpr int kPrefetched = 3;  // stages of the weight asked of the L2 cache while the kernel in front ends
-// Of a multiplying thread. A fetching one has the rest, and needs more for four scales a stage.
-constexpr int kRegisters = W_SPAN == 1 && kSteps == 1 ? 240 : 232;
-
-// Applies the scales that do not change along K, the gain and the bias.
-inline __device__ void finish(const Arguments& a, const Finishing& with, const Place& place, Sums& sums) {
-  auto for_each = [&](const float* list, auto change) {
-#pragma unroll
-    for (int i = 0; i < 2 * kSums; ++i) {
-      const int half = i % 2, sum = i / 2;
-      const float x = with.x[place.row + 64 * half + 8 * row_of(sum)];
-      sums[half][sum] = change(sums[half][sum], x, place.columns(list, sum / 8).at[column_of(sum)]);
-    }
-  };
-  if (ALONG_K) {
-    if (!W_SPAN) for_each(with.w, [](float sum, float, float w) { return sum * w; });
-  } else if (with.moderate[0] & with.moderate[1] & with.moderate[2] & with.moderate[3]) {
-    for_each(with.w, [](float sum, float x, float w) { return sum * (x * w); });
-  } else {
-    for_each(with.w, scale_total);
-  }
-  if ((!GROUPED && a.bias) || a.gain != 1)
-    for_each(with.bias, [&](float sum, float, float bias) { return sum * a.gain + bias; });
-}
-
-#if IN_BOXES
-// The copy engine would not stop at the end of a group, so a warp copies such a box itself.
-inline __device__ void copy_box(const Arguments& a, const u8* staged, int row, int rows, int column) {
-  const int piece = threadIdx.x % 8;
-  u16* const first = static_cast<u16*>(a.out) + row * a.out_m_stride + column + 8 * piece;
-#pragma unroll 1
-  for (int i = threadIdx.x % 32 / 8; i < rows && column + 8 * piece < a.n; i += 4) {
-    *reinterpret_cast<uint4*>(first + i * a.out_m_stride) =
-        reinterpret_cast<const uint4*>(staged)[8 * i + (piece ^ i % 8)];
-  }
-}
-
-// Each warp sends its own rows, so that it waits for no other. Two boxes span its columns, and overlap if they must.
-inline __device__ void write(const Arguments& a, const Schedule& tile, Shared& shared, const Place& place,
-                             const Sums& sums) {
-  // What this lane names of the first fragment in swizzled rows. XOR 32 * i leads to fragment i.
-  const u32 fragment = threadIdx.x % 16 * 128 + (threadIdx.x % 32 / 16 ^ threadIdx.x % 8) * 16;
-#pragma unroll
-  for (int box = 0; box < 4; box += WIDTH == 64 ? 2 : 1) {
-    const int half = box / 2, first = box % 2 * (WIDTH - 64);
-    const u32 staged = shared_address(shared.boxes[place.warp]);
-    wait_for_send();
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      auto pair = [&](int j) {
-        return pack(OUT_TYPE, sums[half][first / 2 + 8 * i + j], sums[half][first / 2 + 8 * i + j + 1]);
-      };
-      store_fragment(staged + (fragment ^ 32 * i), {pair(0), pair(2), pair(4), pair(6)});
-    }
-    publish_box();
-    __syncwarp();
-    const int row = tile.row + 64 * half + place.warp % 4 * 16, column = tile.column + place.first_column + first;
-    if (GROUPED && row + 16 > tile.end_row()) {
-      copy_box(a, shared.boxes[place.warp], row, tile.end_row() - row, column);
-    } else if (elected()) {
-      send(a.boxes, row, 2 * column, staged);
-    }
-  }
-}
-#else
-// Any other output, from the registers. IN_PAIRS: it is float32, and two neighbours are one aligned piece.
-inline __device__ void write(const Arguments& a, const Schedule& tile, Shared&, const Place& place, Sums& sums) {
-  const int column = tile.column + place.first_column + 2 * place.pair;
-  const i64 across = IN_PAIRS ? 1 : a.out_n_stride;
-  auto for_each = [&](auto visit) {
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      const int row = tile.row + place.row + j / 2 * 64 + j % 2 * 8, count = row < tile.end_row() ? a.n - column : 0;
-      const i64 first = row * a.out_m_stride + column * across;
-#pragma unroll
-      for (int i = 0; i < kSums / 2; i += 1 + IN_PAIRS) {
-        const int offset = i / 2 * 8 + i % 2;
-        if (offset < count) visit(sums[j / 2] + i / 2 * 4 + j % 2 * 2 + i % 2, first + offset * across);
-      }
-    }
-  };
-  auto pair = [&](i64 index) -> float2& { return *reinterpret_cast<float2*>(static_cast<float*>(a.out) + index); };
-  if (ACCUMULATE) {
-    for_each([&](float* own, i64 index) {
-      const float2 old = IN_PAIRS ? pair(index) : float2{load_wide(a.out, OUT_TYPE, index)};
-      own[0] += old.x;
-      if (IN_PAIRS) own[1] += old.y;
-    });
-  }
-  for_each([&](float* own, i64 index) {
-    if (IN_PAIRS) {
-      pair(index) = {own[0], own[1]};
-    } else {
-      store_wide(a.out, OUT_TYPE, index, own[0]);
-    }
-  });
-}
-#endif
-
-inline __device__ void multiply_tiles(const Arguments& a, Schedule tile, Shared& shared) {
-  const Place place;
-  const u32 first_tile = tile_descriptor(shared.tiles, 0);
-  Turn turn;
-  for (u32 parity = 0; tile.next(); parity ^= 1) {
-    Sums sums = {};
-#pragma unroll(W_SPAN == 1 ? 1 : 4)
-    for (int left = GROUPED && tile.is_tail() ? 0 : a.stages(); left > 0; --left, turn.advance()) {
-      shared.full[turn.slot].wait(turn.parity);
-      add_stage(shared, turn.slot, first_tile, place, sums);
-    }
-    if (needs_finishing(a) && !(GROUPED && tile.is_tail())) {
-      shared.finishing_full.wait(parity);
-      finish(a, shared.finishing, place, sums);
-      shared.finishing_empty.arrive();
-    }
-    write(a, tile, shared, place, sums);
-  }
-  if (IN_BOXES) wait_for_send();
-}
 
 // Past the L1 cache, which may hold the flags of an earlier product.
 inline __device__ bool has_any_flag(const Arguments& a) {
@@ -137,29 +19,34 @@ inline __device__ bool has_any_flag(const Arguments& a) {
     const uint4 some = __ldcg(reinterpret_cast<const uint4*>(a.flags) + i);
     found |= some.x | some.y | some.z | some.w;
   }
-  return __syncthreads_or(found);
+  return uniform(__syncthreads_or(found));  // or the loops that depend on it lose the warp's own registers, and spill
 }
 
+#if PARTS > 1
+static_assert(part0::kRegisters == part1::kRegisters, "registers are dealt out once");
+
+// For every thread of the cluster, once it is through with the first part. The two layouts share their memory.
+inline __device__ part1::Shared& change_parts() {
+  part1::Shared& shared = shared_memory<part1::Shared>();
+  publish_box();  // the copy engine will write over what this thread has stored
+  block_meet();
+  shared_memory<part0::Shared>().retire();
+  __syncwarp();
+  shared.set_up();
+  block_meet();
+  if (CLUSTER > 1) cluster_meet();
+  return shared;
+}
+#endif
+
 extern "C" __global__ void __launch_bounds__(kThreads, 1) prefill(const __grid_constant__ Arguments a) {
-  // This launch follows one for the unflagged rows, which lets it start only once the flags are written. It mostly has
-  // nothing to do, and then one block stays, so that whatever comes next still waits for that launch.
-  if (ROWS == kFlagged && !has_any_flag(a)) {
-    let_next_kernel_start();
-    if (blockIdx.x == 0) wait_for_previous_kernel();
-    return;
-  }
-  Shared& shared = shared_memory<Shared>();
+  part0::Shared& shared = shared_memory<part0::Shared>();
   const int fetcher = uniform(threadIdx.x / 32) - kConsumers / 32;
-  if (threadIdx.x < STAGES) {
-    shared.full[threadIdx.x].init(1 + (kCopiesScales + kStoresScales) * kFetchers);
-    shared.empty[threadIdx.x].init(kConsumers + (CLUSTER - 1) * kConsumers / 32);
-    if (threadIdx.x == 0) shared.finishing_full.init(kFetchers), shared.finishing_empty.init(kConsumers);
-    Barrier::publish();
-  }
-  if (Schedule first(a, false); fetcher == 0 && ROWS != kFlagged && (GROUPED || first.next()) && elected()) {
-    prefetch(a.x), prefetch(a.w);
+  shared.set_up();
+  if (part0::Schedule first(a, false); fetcher == 0 && (GROUPED || first.next()) && elected()) {
+    prefetch(a.x), prefetch(a.w[0]);
     for (int stage = 0; !GROUPED && stage < min(a.stages(), kPrefetched); ++stage) {
-      prefetch(a.w, first.column + blockIdx.x % CLUSTER * kShare, stage * kStageK);
+      prefetch(a.w[0], first.column + blockIdx.x % CLUSTER * kShare, stage * kStageK);
     }
   }
   __syncthreads();
@@ -167,12 +54,18 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) prefill(const __grid_c
   wait_for_previous_kernel();
   let_next_kernel_start();
 
-  const Schedule tiles(a, ROWS == kFlagged || (ROWS == kUnflagged && has_any_flag(a)));
+  const bool any_flag = PARTS > 1 && has_any_flag(a);
   if (fetcher < 0) {
-    grow_registers<kRegisters>();
-    multiply_tiles(a, tiles, shared);
+    grow_registers<part0::kRegisters>();
+    part0::multiply_tiles(a, {a, any_flag}, shared);
+#if PARTS > 1
+    if (any_flag) part1::multiply_tiles(a, {a, true}, change_parts());
+#endif
   } else {
-    shrink_registers<3 * 168 - 2 * kRegisters>();
-    fetch_stages(a, tiles, shared);
+    shrink_registers<3 * 168 - 2 * part0::kRegisters>();
+    part0::fetch_stages(a, {a, any_flag}, shared);
+#if PARTS > 1
+    if (any_flag) part1::fetch_stages(a, {a, true}, change_parts());
+#endif
   }
 }

@@ -1,8 +1,6 @@
 // The prefill kernel's fetching warpgroup. Each of its instructions delays the multiplying warp that shares its
 // scheduler, and with it a whole warpgroup, so the work is spread evenly: a thread has one row and two columns.
 
-constexpr int kShare = kColumns / CLUSTER;  // of the weight, which a block fetches for its whole cluster
-
 inline __device__ void fetch_tiles(const Arguments& a, const Schedule& tile, int stage, Shared& shared, int slot) {
   const int first = blockIdx.x % CLUSTER * kShare, byte = stage * kStageK;
   const u32 x = shared_address(shared.tiles[slot]), w = x + kXTile;
@@ -10,10 +8,11 @@ inline __device__ void fetch_tiles(const Arguments& a, const Schedule& tile, int
   full.arrive_expecting(kTiles);
   fetch(x, a.x, tile.row, byte, full);
   if (CLUSTER > 1 && !tile.abreast) {
-    fetch_for_all(w + first * kStageK, a.w, tile.weight_row() + first, byte, full, CLUSTER);
+    fetch_for_all(w + first * kStageK, a.w[PART], tile.weight_row() + first, byte, full, CLUSTER);
   } else {
 #pragma unroll
-    for (int row = 0; row < kColumns; row += kShare) fetch(w + row * kStageK, a.w, tile.weight_row() + row, byte, full);
+    for (int row = 0; row < kColumns; row += kShare)
+      fetch(w + row * kStageK, a.w[PART], tile.weight_row() + row, byte, full);
   }
 }
 
@@ -60,12 +59,12 @@ inline __device__ void fetch_finishing(const Arguments& a, const Schedule& tile,
     moderate &= fabsf(value) >= 0x1p-63f && fabsf(value) <= 0x1p63f;
     return value;
   };
-  const float x = ALONG_K ? 1 : scale(a.x_scale, a.x_scales, tile.row + own, a.m);
+  const float x = ALONG_K ? 1 : scale(a.x_scale[PART], a.x_scales[PART], tile.row + own, a.m);
   float w[2], bias[2];
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const int column = min(tile.column + own + i * kFetchers, a.n - 1);
-    w[i] = W_SPAN ? 1 : scale(tile.weight_scales(), a.w_scales, column, a.n);
+    w[i] = W_SPAN ? 1 : scale(tile.weight_scales(), a.w_scales[PART], column, a.n);
     bias[i] = !GROUPED && a.bias ? load_wide(a.bias, a.bias_type, column * a.bias_stride) : 0;
   }
 #pragma unroll
@@ -86,11 +85,11 @@ inline __device__ void fetch_stages(const Arguments& a, Schedule tile, Shared& s
   const int stages = uniform(ALONG_K || warp == 0 ? a.stages() : 0);
   Turn turn;
   for (u32 parity = 0; tile.next() && !(GROUPED && tile.is_tail()); parity ^= 1) {
-    ScaleFetcher<X_STEPS, X_E8M0, X_PACKED> x{a.x_scales.of_row(a.x_scale, tile.row + own, a.m)};
+    ScaleFetcher<X_STEPS, X_E8M0, X_PACKED> x{a.x_scales[PART].of_row(a.x_scale[PART], tile.row + own, a.m)};
     ScaleFetcher<W_STEPS, W_E8M0, W_PACKED> w[2];
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      w[i].source = a.w_scales.of_row(tile.weight_scales(), tile.column + (span + i * kFetchers) * W_SPAN, a.n);
+      w[i].source = a.w_scales[PART].of_row(tile.weight_scales(), tile.column + (span + i * kFetchers) * W_SPAN, a.n);
     }
 #pragma unroll 1
     for (int stage = 0; stage < stages; ++stage, turn.advance()) {
@@ -100,14 +99,14 @@ inline __device__ void fetch_stages(const Arguments& a, Schedule tile, Shared& s
           if (span + i * kFetchers < kSpans) visit(w[i], place + i * kFetchers);
         }
       };
-      if (ALONG_K) x.load(a.x_scales, stage, a.k);
-      for_each([&](auto& column, int) { column.load(a.w_scales, stage, a.k); });
+      if (ALONG_K) x.load(a.x_scales[PART], stage, a.k);
+      for_each([&](auto& column, int) { column.load(a.w_scales[PART], stage, a.k); });
       shared.empty[turn.slot].wait(turn.parity ^ 1);
       if (warp == 0 && elected()) fetch_tiles(a, tile, stage, shared, turn.slot);
       if (!ALONG_K) continue;
       StageScales& target = shared.scales[turn.slot];
-      x.store(a.x_scales, stage, a.k, target.x, own);
-      for_each([&](auto& column, int at) { column.store(a.w_scales, stage, a.k, target.w, at); });
+      x.store(a.x_scales[PART], stage, a.k, target.x, own);
+      for_each([&](auto& column, int at) { column.store(a.w_scales[PART], stage, a.k, target.w, at); });
       if (kCopiesScales) shared.full[turn.slot].arrive_once_copied();
       if (kStoresScales) shared.full[turn.slot].arrive();
     }
@@ -117,7 +116,7 @@ inline __device__ void fetch_stages(const Arguments& a, Schedule tile, Shared& s
       shared.finishing_full.arrive();
     }
   }
-  // The other blocks must be done with this one's barriers before it ends.
+  // The other blocks must be done with this one's barriers before it goes on.
   for (int i = 0; CLUSTER > 1 && warp == 0 && i < STAGES; ++i, turn.advance()) {
     shared.empty[turn.slot].wait(turn.parity ^ 1);
   }

@@ -1,38 +1,16 @@
-// What the parts of the prefill kernel agree on: its arguments, its shared memory, and the order of the tiles.
+// What the prefill kernel's warpgroups agree on: their shared memory, and the order of the tiles.
 //
-// prefill.py supplies the constants in capitals, and `mma` for their shape and types.
+// This file and the three that follow it are compiled once for each part of the rows, with that part's constants.
 
-constexpr int kRows = 128, kColumns = 2 * WIDTH;  // of a tile of the output
-constexpr int kConsumers = 256, kFetchers = 128, kThreads = kConsumers + kFetchers;
-constexpr int kStageK = 128, kSteps = kStageK / SCALE_STEP;
-constexpr int kXTile = kRows * kStageK, kTiles = kXTile + kColumns * kStageK;
+constexpr int kSteps = kStageK / SCALE_STEP;
 // W_SPAN neighbouring columns share a scale. It is 0 if the weight's scales wait for the end of the tile.
 static_assert(W_SPAN <= 1 || (W_SPAN % 8 == 0 && WIDTH % (W_SPAN ? W_SPAN : 1) == 0), "a thread's sums come in eights");
 constexpr int kSpans = W_SPAN ? kColumns / (W_SPAN ? W_SPAN : 1) : 0;
 // float32 scales are copied to shared memory, and E8M0 ones converted and stored.
 constexpr bool kCopiesScales = ALONG_K && (!X_E8M0 || (W_SPAN && !W_E8M0));
 constexpr bool kStoresScales = ALONG_K && (X_E8M0 || (W_SPAN && W_E8M0));
-constexpr int kBoxBytes = 16 * 128;  // a warp's rows of 64 columns, on their way out
-
-enum Rows { kAll, kUnflagged, kFlagged };
-
-struct Arguments {
-  TensorMap x, w;
-#if IN_BOXES
-  TensorMap boxes;
-#endif
-  const void *x_scale, *w_scale, *bias;  // if GROUPED, the last is the offsets
-  void* out;
-  const u8* flags;  // one for every FLAG_ROWS rows
-  Scales x_scales, w_scales;
-  i64 out_m_stride, out_n_stride, bias_stride;
-  int m, n, k, bias_type;
-  float gain;
-  Stack stack;
-
-  __device__ int stages() const { return (k - 1) / kStageK + 1; }
-  __device__ int flag_count() const { return (m - 1) / FLAG_ROWS + 1; }
-};
+// Of a multiplying thread. A fetching one has the rest, and needs more for four scales a stage.
+constexpr int kRegisters = W_SPAN == 1 && kSteps == 1 ? 240 : 232;
 
 struct alignas(16) StageScales {
   float x[kSteps][kRows], w[kSteps][W_SPAN == 1 ? kColumns : 16];
@@ -52,6 +30,19 @@ struct Shared {
   StageScales scales[STAGES];
   Finishing finishing;
   Barrier full[STAGES], empty[STAGES], finishing_full, finishing_empty;
+
+  __device__ void set_up() {
+    if (threadIdx.x >= STAGES) return;
+    full[threadIdx.x].init(1 + (kCopiesScales + kStoresScales) * kFetchers);
+    empty[threadIdx.x].init(kConsumers + (CLUSTER - 1) * kConsumers / 32);
+    if (threadIdx.x == 0) finishing_full.init(kFetchers), finishing_empty.init(kConsumers);
+    Barrier::publish();
+  }
+  __device__ void retire() {
+    if (threadIdx.x >= STAGES) return;
+    full[threadIdx.x].retire(), empty[threadIdx.x].retire();
+    if (threadIdx.x == 0) finishing_full.retire(), finishing_empty.retire();
+  }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "prefill.py must allow for all of this");
 
@@ -87,7 +78,7 @@ struct Schedule {
   __device__ int end_row() const { return group.end; }
   __device__ bool is_tail() const { return a.stack.is_tail(group.index); }
   __device__ int weight_row() const { return group.index * a.stack.rows + column; }
-  __device__ const void* weight_scales() const { return a.stack.scales(a.w_scale, group.index); }
+  __device__ const void* weight_scales() const { return a.stack.scales(a.w_scale[PART], group.index); }
 
   __device__ bool next() {
     const u32 across = (a.n - 1) / kColumns + 1;
@@ -115,7 +106,7 @@ struct Schedule {
   __device__ int end_row() const { return a.m; }
   __device__ bool is_tail() const { return false; }
   __device__ int weight_row() const { return column; }
-  __device__ const void* weight_scales() const { return a.w_scale; }
+  __device__ const void* weight_scales() const { return a.w_scale[PART]; }
 
   __device__ bool next() {
     const u32 down = (a.m - 1) / kBand + 1, across = (a.n - 1) / kColumns + 1;

@@ -52,7 +52,7 @@ def tokens(problem: Problem, span: int) -> Operand:
 
 def seconds(problem: Problem, device: Device) -> float:
     moved_bytes = problem.a.data.bytes + problem.m * problem.k
-    own = device.pass_seconds(0) + device.pass_seconds(moved_bytes)
+    own = device.pass_seconds(moved_bytes)
     return own + _rebased.weight_seconds(problem.b, device) + _rebased.redo_seconds(problem, device)
 
 

@@ -17,18 +17,26 @@ _HEADERS = ("hopper.cuh", "numbers.cuh", "scales.cuh")
 
 
 @functools.cache
-def _read(name: str) -> str:
-    return Path(__file__).with_name(name).read_text()
+def read(*files: str) -> str:
+    return "".join(Path(__file__).with_name(name).read_text() for name in files)
 
 
 def assemble(constants: Mapping[str, float], generated: str, *files: str) -> str:
     """One text, since NVRTC is given no folder to look in."""
-    headers, body = ("".join(map(_read, names)) for names in (_HEADERS, files))
-    return "".join(_define(*constant) for constant in constants.items()) + headers + generated + body
+    return _defined(constants) + read(*_HEADERS) + generated + read(*files)
 
 
-def _define(name: str, value: float) -> str:
-    return f"#define {name} {value!r}f\n" if isinstance(value, float) else f"#define {name} {int(value)}\n"
+def in_namespace(name: str, constants: Mapping[str, float], *files: str) -> str:
+    """A copy of the files with constants of its own."""
+    undefined = "".join(f"#undef {constant}\n" for constant in constants)
+    return f"namespace {name} {{\n{_defined(constants)}{read(*files)}}}\n{undefined}"
+
+
+def _defined(constants: Mapping[str, float]) -> str:
+    return "".join(
+        f"#define {name} {value!r}f\n" if isinstance(value, float) else f"#define {name} {int(value)}\n"
+        for name, value in constants.items()
+    )
 
 
 def mma(columns: int, left: torch.dtype, right: torch.dtype, in_registers: bool) -> str:
