@@ -5,6 +5,8 @@ python benchmarks/other_shapes.py [--seed N] [--json FILE]
 Twelve fixed shapes and eight random ones. Where `torch._scaled_mm` does not take the operands as they are, torch pads
 them for it, or dequantises them for `torch.mm`. Those steps are compiled, and a weight is padded in advance.
 MXFP8 is also set beside BF16, which is what torch runs if the operands are kept dequantised, in twice the memory.
+A prepared weight is a copy, and a kernel's time depends on where its operands lie. So tensorwise, where we often run
+torch's own kernel, is also set beside torch on that copy.
 """
 
 import argparse
@@ -23,7 +25,7 @@ from torch.nn.functional import pad
 import gemm_backends as gb
 from gemm_backends._bench.accuracy import is_accurate, row_error
 from gemm_backends._bench.gemm import Row, Settings, Size, checked_candidates, geometric_mean, random_inputs
-from gemm_backends._bench.peers import SCALES_READ_TOGETHER
+from gemm_backends._bench.peers import SCALES_READ_TOGETHER, torch_product
 from gemm_backends._bench.timing import Calls, time_candidates
 from gemm_backends._blocks import RECIPES, round_up
 from gemm_backends._cli.info import environment, print_environment
@@ -107,6 +109,8 @@ def measure(size: Size) -> dict[str, Any]:
             raise SystemExit(f"error: {recipe} at {size}: {row.note}")
         routes[recipe] = row.route
     extra = dict(detours(inputs, candidates))
+    ours = (call.args for call in candidates["tensorwise"])
+    candidates["torch on the copy"] = [torch_product("tensorwise", a, b.T, fast=False) for a, b in ours]
     times = time_candidates(candidates | extra | {"control": candidates["torch tensorwise"]}, settings.device)
     us = {name: seconds * 1e6 for name, seconds in times.items()}
     return {"size": size, "routes": routes, "detours": list(extra), "us": us}
@@ -135,13 +139,14 @@ def main() -> None:
         yield "x".join(map(str, result["size"]))
         for recipe, route in result["routes"].items():
             yield f"{ratio(result, recipe):.3f}{'*' * (f'torch {recipe}' in result['detours'])} {route}"
+        yield f"{result['us']['torch on the copy'] / result['us']['tensorwise']:.3f}"
         yield f"{result['us']['bf16'] / result['us']['mxfp8']:.2f}"
 
     print_environment(report)
     means = (number(geometric_mean(ratio(result, recipe) for result in results), ".3f") for recipe in RECIPES)
     print_table(
-        ("M x N x K", *(f"{recipe}, x torch" for recipe in RECIPES), "mxfp8, x BF16"),
-        [*(tuple(cells(result)) for result in results), ("geometric mean", *means, "")],
+        ("M x N x K", *(f"{recipe}, x torch" for recipe in RECIPES), "tensorwise, on one copy", "mxfp8, x BF16"),
+        [*(tuple(cells(result)) for result in results), ("geometric mean", *means, "", "")],
     )
     noise = max(abs(result["us"]["control"] / result["us"]["torch tensorwise"] - 1) for result in results)
     print(f"* Torch pads or dequantises. Its tensorwise product, timed twice, differed by up to {noise:.1%}.")

@@ -39,15 +39,16 @@ RATIOS = {
     "real tensors, matmul, x BF16": ("real bf16", "real prepared"),
     "real tensors, linear, x BF16": ("real bf16", "real linear"),
     "all flagged by the activations, x widen": ("widen", "flagged activations, prepared"),
+    "all flagged by the activations, not prepared, x widen": ("widen", "flagged activations, not prepared"),
     "all flagged by the weight, x widen": ("widen", "flagged weight, prepared"),
-    "all flagged, not prepared, x widen": ("widen", "flagged weight, not prepared"),
+    "all flagged by the weight, not prepared, x widen": ("widen", "flagged weight, not prepared"),
     "blockwise, x DeepGEMM": ("DeepGEMM", "blockwise hopper"),
     "blockwise, x cuBLASLt": ("blockwise cublaslt", "blockwise hopper"),
     "blockwise by default, x cuBLASLt": ("blockwise cublaslt", "blockwise default"),
     "rowwise, x cuBLASLt": ("rowwise cublaslt", "rowwise hopper"),
     "1x128 x 1x128, x cuBLASLt": ("1x128 cublaslt", "1x128 hopper"),
 }
-PLOTTED = (list(RATIOS)[:3], list(RATIOS)[8:10] + list(RATIOS)[11:])
+PLOTTED = (list(RATIOS)[:3], list(RATIOS)[9:11] + list(RATIOS)[12:])
 
 
 def scaled(inputs: Pairs, left: str = "mxfp8", right: str = "mxfp8") -> Scaled:
@@ -89,9 +90,9 @@ def candidates(inputs: Pairs, real: Pairs) -> Iterator[Candidate]:
 
     # One block in every four is huge in the activations, and zero or tiny in the weight.
     huge = 2.0 ** (20 * (torch.arange(inputs[0][0].shape[1], device="cuda") % 128 < 32)).bfloat16()
-    yield product(
-        "flagged activations, prepared", scaled([[x * huge, w * (huge == 1)] for x, w in inputs]), "hopper", True
-    )
+    pairs = scaled([[x * huge, w * (huge == 1)] for x, w in inputs])
+    yield product("flagged activations, prepared", pairs, "hopper", prepare=True)
+    yield product("flagged activations, not prepared", pairs, "hopper")
     pairs = scaled([[x * huge, w / huge] for x, w in inputs])
     yield product("flagged weight, prepared", pairs, None, prepare=True)
     yield product("flagged weight, not prepared", pairs, None)
