@@ -369,19 +369,19 @@ speed:
   copy_share: 0.8
   # Of the `triton` figures below, on an architecture that our kernels have not been tuned on. A guess.
   untuned_share: 0.7
+  # What tiles of 128 rows would take extra, if all their rows lay past the end of the activations.
+  empty_rows: 0.4
   # By `backend.route`, else by `backend`: a fixed time, shares of the card's peak rate and bandwidth, and the least
   # time for each 1024 of K. `wave_us` is for an output of more 128 x 128 tiles than multiprocessors, on a measured
   # architecture: the fixed time of each wave of tiles, and its time for 1024 of K.
   routes:
-    # Products with finer scales also take rowwise and blockwise operands, once the scales are repeated. So that they
-    # do not win those, this row and 1x128_1x128 are no quicker than blockwise's, and have rowwise's bandwidth.
-    cublaslt: {latency_us: 5.4, compute: 0.47, bandwidth: 0.55, serial_us: 1.8}
+    cublaslt: {latency_us: 5.0, compute: 0.58, bandwidth: 0.75, serial_us: 1.8}
     # The library's times scatter, and these lie on their quick side: our kernel must be clearly ahead to be chosen.
     # It has tensorwise tiles of many sizes, so no waves.
     cublaslt.tensorwise: {latency_us: 3.6, compute: 0.76, bandwidth: 0.95, serial_us: 0.66}
-    cublaslt.rowwise: {latency_us: 4.6, compute: 0.50, bandwidth: 0.55, serial_us: 2.25, wave_us: [0.9, 3.5]}
-    cublaslt.blockwise: {latency_us: 5.4, compute: 0.50, bandwidth: 0.73, serial_us: 1.58, wave_us: [0.7, 3.4]}
-    cublaslt.1x128_1x128: {latency_us: 5.4, compute: 0.47, bandwidth: 0.55, serial_us: 1.8, wave_us: [1.2, 3.85]}
+    cublaslt.rowwise: {latency_us: 4.6, compute: 0.72, bandwidth: 0.55, serial_us: 2.25, wave_us: [0.9, 3.5]}
+    cublaslt.blockwise: {latency_us: 5.4, compute: 0.72, bandwidth: 0.73, serial_us: 2.4, wave_us: [0.7, 3.4]}
+    cublaslt.1x128_1x128: {latency_us: 5.0, compute: 0.58, bandwidth: 0.75, serial_us: 1.8, wave_us: [1.2, 3.85]}
     cublaslt.mxfp8: {latency_us: 3.0, compute: 0.66, bandwidth: 0.76, source: assumed}
     hipblaslt: {latency_us: 3.0, compute: 0.66, bandwidth: 0.76, source: assumed}
     hipblaslt.tensorwise: {latency_us: 2.5, compute: 0.72, bandwidth: 0.88, source: assumed}

@@ -67,15 +67,22 @@ class Device:
         moved_bytes: float,
         k: int = 0,
         tiles: int = 0,
+        m: int = 0,
     ) -> float:
-        """The time that the limits' speed table predicts for this much work, in `tiles` of 128 x 128."""
+        """The time that the limits' speed table predicts for this much work, in `tiles` of 128 x 128 over `m` rows."""
         routes, rates = self.limits.speed.routes, self.rates
         speed = routes.get(f"{backend}.{route}") or routes[backend]
         arithmetic = (bf16_flops / rates.bf16_tflops + fp8_flops / rates.fp8_tflops) / 1e12 / speed.compute
         if speed.wave_us and tiles > self.multiprocessors and self.is_measured:
             arithmetic = ceil_div(tiles, self.multiprocessors) * (speed.wave_us[0] + speed.wave_us[1] * k / 1024) / 1e6
+            arithmetic *= self.empty_rows_factor(m)
         memory = moved_bytes / rates.bandwidth_gb_s / 1e9 / speed.bandwidth
         return speed.latency_us / 1e6 + max(arithmetic, memory, speed.serial_us / 1e6 * k / 1024)
+
+    def empty_rows_factor(self, m: int) -> float:
+        """On the time of tiles of 128 rows, ours and the library's: the rows past a tensor's end are slow to fetch."""
+        empty = -m % 128
+        return 1 + self.limits.speed.empty_rows * empty / max(1, m + empty)
 
     def portable_seconds(self, route: str, bf16_flops: float, fp8_flops: float, moved_bytes: float, k: int) -> float:
         """The same for our Triton products, which are tuned only where they have been measured."""

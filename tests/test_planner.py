@@ -90,6 +90,20 @@ def test_close_calls_go_to_the_route_that_an_h200_ran_clearly_faster(overlay, si
     assert plan(*size, recipe, prepared=True).backend == backend
 
 
+@pytest.mark.parametrize(
+    "size, recipe, route",
+    [
+        *((size, "blockwise", "blockwise") for size in ((1316, 1536, 3328), (1648, 1280, 6208), (384, 5440, 12800))),
+        *((size, "blockwise", "decode") for size in ((448, 1280, 4608), (1280, 512, 5632))),
+        *((size, "rowwise", "rowwise") for size in ((1792, 1024, 13312), (1280, 1152, 6144))),
+        *((size, "rowwise", "decode") for size in ((135, 5632, 6656), (148, 7936, 13824))),
+    ],
+    ids=str,
+)
+def test_one_wave_of_tiles_goes_to_the_route_that_an_h100_ran_clearly_faster(size, recipe, route):
+    assert plan(*size, recipe, prepared=True).route.name == route
+
+
 @pytest.mark.parametrize("bandwidth", [3350, 4800])
 def test_the_prefill_suite_runs_tensorwise_on_the_library_and_the_rest_on_our_kernel(overlay, bandwidth):
     overlay(f"cards: {{H100 SXM: {{bandwidth_gb_s: {bandwidth}}}}}")
@@ -98,13 +112,14 @@ def test_the_prefill_suite_runs_tensorwise_on_the_library_and_the_rest_on_our_ke
 
 
 @pytest.mark.parametrize("bandwidth", [3350, 4800])
-@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise"])
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise", "128x128_1x128"])
 def test_the_library_runs_a_recipe_on_its_own_product_not_on_one_with_finer_scales(overlay, bandwidth, recipe):
     """On an H200, those ran rowwise at as little as 0.83 of torch's speed. One blockwise row may go either way."""
     overlay(f"cards: {{H100 SXM: {{bandwidth_gb_s: {bandwidth}}}}}")
     for size in (*SUITES["decode"], *SUITES["prefill"], (333, 2880, 2880), (780, 1280, 2624), (64, 512, 1088)):
         if (recipe, size[0]) != ("blockwise", 1):
-            assert plan(*size, recipe, backend="cublaslt").route.name == recipe, size
+            scalings = recipe if recipe in RECIPES else tuple(recipe.split("_"))
+            assert plan(*size, scalings, backend="cublaslt").route.name == recipe, size
 
 
 def test_mxfp8_routes_by_rows_and_precision():

@@ -214,6 +214,7 @@ class Speed:
     launch_us: Microseconds
     copy_share: Share
     untuned_share: Share
+    empty_rows: Share
     routes: dict[str, RouteSpeed]
     source: SourceName
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gemm_backends import _vendor
-from gemm_backends._blocks import block_name, round_up
+from gemm_backends._blocks import block_name, effective_block, round_up
 from gemm_backends._encodings import dtype_name, in_family
 from gemm_backends._errors import UnsupportedError
 from gemm_backends._limits.schema import Fault, Target, Version
@@ -68,6 +68,14 @@ class Library:
             formats is not None
             and formats[0].fits(problem.a, (problem.m, problem.k))
             and formats[1].fits(problem.b, (problem.n, problem.k))
+        )
+
+    def has_blocks(self, product: str, problem: Problem) -> bool:
+        """Whether the product takes the problem's scales without any being repeated."""
+        formats = self.scale_formats(product)
+        return formats is not None and all(
+            effective_block(wanted.block, (rows, problem.k)) == effective_block(given.block, (rows, problem.k))
+            for wanted, given, rows in zip(formats, (problem.a, problem.b), (problem.m, problem.n), strict=True)
         )
 
     def describe_modes(self) -> str:

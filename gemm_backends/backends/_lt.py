@@ -39,15 +39,15 @@ class LtBackend:
         flops = 2 * problem.m * problem.n * problem.k
         moved_bytes = a.data.bytes + b.data.bytes + problem.out.bytes
         tiles = ceil_div(problem.m, 128) * ceil_div(problem.n, 128)
-        offers = [
-            library.route(
-                name,
-                problem,
-                (a.data.dtype, b.data.dtype),
-                device.route_seconds(self.name, name, 0, flops, moved_bytes, problem.k, tiles),
-            )
+        seconds = {
+            name: device.route_seconds(self.name, name, 0, flops, moved_bytes, problem.k, tiles, problem.m)
             for name in library.target.products
             if library.fits_scales(name, problem)
+        }
+        # Finer scales never make a product quicker, whatever the speed table's rows, each fitted alone, may predict.
+        least = min((seconds[name] for name in seconds if library.has_blocks(name, problem)), default=0)
+        offers = [
+            library.route(name, problem, (a.data.dtype, b.data.dtype), max(least, seconds[name])) for name in seconds
         ]
         # Anything that the library cannot add itself is added to float32 sums, so a route that has those is complete.
         complete = any(isinstance(offer, Route) and torch.float32 in dict(offer.outputs) for offer in offers)

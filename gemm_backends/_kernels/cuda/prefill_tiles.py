@@ -24,7 +24,6 @@ _STAGES = {
 _CLUSTERS = {2: 1.0, 1: 1.02}
 _THROTTLING = 0.238  # with every multiprocessor busy, the power cap lowers the clock
 _HALF_EMPTY = 1.04  # the last clusters have a block with no rows
-_FEW_ROWS = 1.25  # a guess, for less than one tile of rows: those outside a tensor are slow to fetch
 # These are fitted to 59 grouped shapes.
 _NEXT_GROUP = 0.1  # every block passes each group, empty or not
 _SMALL_GROUPS, _SMALL_GROUP_ROWS = 1.2, 16  # with so few rows the decode kernel is level or ahead
@@ -36,7 +35,7 @@ _BANDWIDTH_SHARE, _OVERLAP = 0.9, 4  # decode_tiles.py explains them
 
 
 class Rows(enum.IntEnum):
-    """Which rows a launch computes. The unflagged ones are re-based, so the weight's scales can wait for the end."""
+    """The rows of one part of a launch. The unflagged are re-based, so the weight's scales can wait for the end."""
 
     ALL = 0
     UNFLAGGED = 1
@@ -97,7 +96,7 @@ def _microseconds(problem: Problem, tiles: Tiles, rows: Rows, device: Device) ->
     fixed, by_columns = _STAGES[step, tiles.span(problem, rows) == 1]
     stage = (fixed + by_columns * share) * (1 + _THROTTLING * busy) * _CLUSTERS[tiles.cluster]
     stage *= _HALF_EMPTY if down % tiles.cluster and not groups else 1
-    stage *= _FEW_ROWS if problem.m < ROWS else 1
+    stage *= device.empty_rows_factor(problem.m)
     stage *= _SPLIT_LINES if problem.b.data.strides[0] % STAGE_K else 1
     stage *= _AGAINST_FAST_SUMS if (step, problem.precision) == (WHOLE, "fast") else 1
     finish = _FINISH * share * (1 if sends_boxes(problem) else _UNSTAGED * (1 + problem.accumulate))
