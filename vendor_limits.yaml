@@ -380,7 +380,9 @@ speed:
     # It has tensorwise tiles of many sizes, so no waves.
     cublaslt.tensorwise: {latency_us: 3.6, compute: 0.76, bandwidth: 0.95, serial_us: 0.66}
     cublaslt.rowwise: {latency_us: 4.6, compute: 0.72, bandwidth: 0.55, serial_us: 2.25, wave_us: [0.9, 3.5]}
-    cublaslt.blockwise: {latency_us: 5.4, compute: 0.72, bandwidth: 0.73, serial_us: 2.4, wave_us: [0.7, 3.4]}
+    cublaslt.blockwise: &blockwise_speed
+      {latency_us: 5.4, compute: 0.72, bandwidth: 0.73, serial_us: 2.4, wave_us: [0.7, 3.4]}
+    cublaslt.128x128_1x128: *blockwise_speed
     cublaslt.1x128_1x128: {latency_us: 5.0, compute: 0.58, bandwidth: 0.75, serial_us: 1.8, wave_us: [1.2, 3.85]}
     cublaslt.mxfp8: {latency_us: 3.0, compute: 0.66, bandwidth: 0.76, source: assumed}
     hipblaslt: {latency_us: 3.0, compute: 0.66, bandwidth: 0.76, source: assumed}

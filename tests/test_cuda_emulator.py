@@ -50,7 +50,7 @@ def test_a_weight_is_prepared_as_for_a_real_card(hopper_kernels):
         ("prefill", "wait_for_send();\n    __syncwarp();", "__syncwarp();", "row error"),
         ("prefill", "arrive_expecting(kTiles)", "arrive_expecting(kTiles + 16)", r"(?s)deadlock.*16 bytes"),
         ("decode", "if (a.splits > 1) cluster_meet();", "", "which has ended"),
-        ("rebased", "has stored\n  block_meet();", "has stored", "is not initialised"),
+        ("rebased", "block_meet();\n  shared_memory", "shared_memory", "is not initialised"),
     ],
     ids=["no wait for products", "no wait for boxes", "too many bytes", "early exit", "early change of parts"],
 )

@@ -214,8 +214,10 @@ def test_the_prefill_kernel_compiles_with_its_products_overlapped(cache, need, t
 def test_grouped_kernels_read_no_offset_before_the_kernel_in_front_has_ended(cache, need):
     """The emulator runs one launch at a time, so it cannot see this. A load of constant data may be moved anywhere."""
     problem = gb.explain(512, 512, 512, "blockwise", device="sm_90", backend="hopper", groups=4).problem
+    mxfp8 = gb.explain(512, 512, 512, "mxfp8", device="sm_90", backend="hopper", groups=4, prepared=True).problem
     for function in (
         decode.Variant.of(problem, Tiles(16, 64, 3, 1)).function(),
+        prefill.function(DESIGNS["rebased"].parts(mxfp8), prefill_tiles.Tiles(128, 2)),
         prefill.function({Rows.ALL: problem}, prefill_tiles.Tiles(256, 2)),
         rebase.tokens_function(E4M3, 512, True),
     ):

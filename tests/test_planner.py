@@ -122,6 +122,11 @@ def test_the_library_runs_a_recipe_on_its_own_product_not_on_one_with_finer_scal
             assert plan(*size, scalings, backend="cublaslt").route.name == recipe, size
 
 
+def test_a_pair_without_a_product_of_its_own_runs_on_the_one_with_the_fewest_scales():
+    for size in (*SUITES["prefill"], (398, 22720, 8192)):
+        assert plan(*size, ("tensorwise", "rowwise"), backend="cublaslt").route.name == "rowwise", size
+
+
 def test_mxfp8_routes_by_rows_and_precision():
     titles = [plan(m, 4096, 4096, "mxfp8").title for m in (8, 128, 4096)]
     assert titles == ["hopper (decode)", "hopper (widened)", "hopper (rebased)"]

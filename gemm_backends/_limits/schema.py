@@ -214,7 +214,7 @@ class Speed:
     launch_us: Microseconds
     copy_share: Share
     untuned_share: Share
-    empty_rows: Share
+    empty_rows: Annotated[float, Range(0, 1)]
     routes: dict[str, RouteSpeed]
     source: SourceName
 

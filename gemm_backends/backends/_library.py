@@ -1,6 +1,7 @@
 """What the limits say of a vendor library on one device, and how its products are bound. Shared by backends."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gemm_backends import _vendor
-from gemm_backends._blocks import block_name, effective_block, round_up
+from gemm_backends._blocks import block_name, grid_shape, round_up
 from gemm_backends._encodings import dtype_name, in_family
 from gemm_backends._errors import UnsupportedError
 from gemm_backends._limits.schema import Fault, Target, Version
@@ -70,13 +71,10 @@ class Library:
             and formats[1].fits(problem.b, (problem.n, problem.k))
         )
 
-    def has_blocks(self, product: str, problem: Problem) -> bool:
-        """Whether the product takes the problem's scales without any being repeated."""
-        formats = self.scale_formats(product)
-        return formats is not None and all(
-            effective_block(wanted.block, (rows, problem.k)) == effective_block(given.block, (rows, problem.k))
-            for wanted, given, rows in zip(formats, (problem.a, problem.b), (problem.m, problem.n), strict=True)
-        )
+    def scale_count(self, product: str, problem: Problem) -> int:
+        """Of both operands, in the product's modes."""
+        sides = zip(self.scale_formats(product) or (), (problem.m, problem.n), strict=False)
+        return sum(math.prod(grid_shape((rows, problem.k), scales.block)) for scales, rows in sides)
 
     def describe_modes(self) -> str:
         return ", ".join(f"{block_name(m.block)} {dtype_name(m.dtype)}" for m in self.target.scale_modes.values())

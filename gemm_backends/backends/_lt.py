@@ -45,7 +45,8 @@ class LtBackend:
             if library.fits_scales(name, problem)
         }
         # Finer scales never make a product quicker, whatever the speed table's rows, each fitted alone, may predict.
-        least = min((seconds[name] for name in seconds if library.has_blocks(name, problem)), default=0)
+        counts = {name: library.scale_count(name, problem) for name in seconds}
+        least = max((seconds[name] for name in seconds if counts[name] == min(counts.values())), default=0)
         offers = [
             library.route(name, problem, (a.data.dtype, b.data.dtype), max(least, seconds[name])) for name in seconds
         ]

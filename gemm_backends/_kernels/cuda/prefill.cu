@@ -10,7 +10,6 @@
 
 constexpr int kPrefetched = 3;  // stages of the weight asked of the L2 cache while the kernel in front ends
 
-// Past the L1 cache, which may hold the flags of an earlier product.
 inline __device__ bool has_any_flag(const Arguments& a) {
   const int sixteens = a.flag_count() / 16, last = 16 * sixteens + threadIdx.x;
   u32 found = last < a.flag_count() ? __ldcg(a.flags + last) : 0;
@@ -24,11 +23,11 @@ inline __device__ bool has_any_flag(const Arguments& a) {
 
 #if PARTS > 1
 static_assert(part0::kRegisters == part1::kRegisters, "registers are dealt out once");
+static_assert(sizeof(part1::Shared::tiles) <= sizeof(part0::Shared::tiles), "or fetches would need a proxy fence");
 
 // For every thread of the cluster, once it is through with the first part. The two layouts share their memory.
 inline __device__ part1::Shared& change_parts() {
   part1::Shared& shared = shared_memory<part1::Shared>();
-  publish_box();  // the copy engine will write over what this thread has stored
   block_meet();
   shared_memory<part0::Shared>().retire();
   __syncwarp();
