@@ -208,6 +208,7 @@ def test_the_prefill_kernel_compiles_with_its_products_overlapped(cache, need, t
         between_waits = [run.count("GMMA.") for run in code.split("gsb0, 0x0")[:-1]]
         # Flagged rows wait for each product by design: 4 steps of K in 2 halves.
         assert set(between_waits) - {1} == {4} and between_waits.count(1) == 8 * (Rows.FLAGGED in parts)
+        assert sum(between_waits) == code.count("GMMA.")
         assert "STL" not in code or parts.get(Rows.ALL) is added, "registers spill"
 
 
