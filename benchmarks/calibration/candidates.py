@@ -17,6 +17,7 @@ from gemm_backends._formats.blocks import WHOLE
 from gemm_backends._ops.linear_plan import QUANTISING_MUST_GAIN
 from gemm_backends._spec.device import Device
 from gemm_backends._spec.plan import Plan
+from gemm_backends._spec.rows import planned_rows
 from gemm_backends.backends import Matrix, Operand
 from gemm_backends.backends._hopper.designs import DESIGNS
 
@@ -54,7 +55,8 @@ class Way:
 
 
 def ways(case: Case, device: Device) -> list[Way]:
-    """In the planner's order, which settles ties."""
+    """In the planner's order, which settles ties, and as it sees the case: with the rows that stand for its range."""
+    case = case._replace(m=planned_rows(case.m))
     options = {"precision": case.precision, "prepared": case.prepared, "groups": case.groups}
     problem = gb.explain(case.m, case.n, case.k, case.scalings, device=device.card_name, **options).problem
     forms = [(problem, None)]

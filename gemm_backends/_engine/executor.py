@@ -39,7 +39,7 @@ def bind(plan: Plan, backend: Backend, description: Device, device: torch.device
         return _bind_empty_sum(problem, description, device)
     if plan.packed:
         return _bind_unpacked(plan.packed, dataclasses.replace(plan, packed=None), backend, description, device)
-    kernel = _taking(backend.bind(plan.route, adapted, description, device), plan)
+    kernel = taking(backend.bind(plan.route, adapted, description, device), plan)
     if runs_by_address(plan):
         return kernel
 
@@ -94,7 +94,7 @@ def needs_keywords(plan: Plan) -> bool:
     return not is_plain or plan.steps.refill_guard or bool(plan.adapted.keywords)
 
 
-def _taking(kernel: Kernel, plan: Plan) -> Kernel:
+def taking(kernel: Kernel, plan: Plan) -> Kernel:
     """`kernel`, for all of the problem's keywords, though its route may take fewer."""
     taken = tuple(name for name in plan.adapted.keywords if name in plan.route.takes)
     if taken == plan.problem.keywords or not needs_keywords(plan):

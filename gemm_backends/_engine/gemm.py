@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -13,18 +13,19 @@ from gemm_backends._casts.finish import quantisation_of
 from gemm_backends._casts.quantiser import empty_result
 from gemm_backends._engine import executor, known_answer, registry, tuning, unpacking
 from gemm_backends._engine.matrices import Side, describe_scales, shaped_as
-from gemm_backends._engine.planner import make_plan
+from gemm_backends._engine.planner import EMPTY, make_plan, plan_like
 from gemm_backends._formats.encodings import in_family
 from gemm_backends._formats.format import Format
 from gemm_backends._formats.stored import Stored
 from gemm_backends._formats.views import can_view, overlaps_itself, span_bytes
 from gemm_backends._runtime import vendor
 from gemm_backends._runtime.cache import Bound, Cache
+from gemm_backends._spec import rows
 from gemm_backends._spec.device import Device
 from gemm_backends._spec.errors import NotWhileCapturing, UnsupportedError
 from gemm_backends._spec.plan import Plan
 from gemm_backends._spec.problem import Epilogue, Gate, Kind, Matrix, Precision, Problem, Route
-from gemm_backends.backends import Kernel
+from gemm_backends.backends import Backend, Kernel
 from gemm_backends.backends._offsets import check_offsets, fill_nan_if_bad
 
 # run(a, a_scale, b, b_scale, bias, out, named) takes tensors as the caller holds them. It returns the output,
@@ -34,6 +35,8 @@ Run = Callable[..., Any]
 # Why a route that was offered could not be bound, by (problem, device, backend, route).
 _refusals: Cache[str] = Cache()
 _warned: Cache[bool] = Cache()
+# With the backends that each was chosen among.
+_shared_plans: Cache[tuple[Mapping[str, Backend], Plan]] = Cache()
 
 _WIDENED_FNUZ = (
     "FNUZ may hold codes with no OCP twin, so this runs at the BF16 rate or below. `prepare` converts a weight that "
@@ -70,8 +73,17 @@ class Output(NamedTuple):
 
 class Gemm:
     def __init__(
-        self, a: Side, b: Stored, b_flipped: bool, output: Output, precision: str, backend: str | None, device: Device
+        self,
+        a: Side,
+        b: Stored,
+        b_flipped: bool,
+        output: Output,
+        precision: str,
+        backend: str | None,
+        device: Device,
+        planned_rows: int | None = None,
     ) -> None:
+        """It takes the route that is best for `planned_rows`, which by default stand for the range of its own."""
         out, bias, offsets, kind, form = output.out, output.bias, output.offsets, output.kind, output.out_format
         if out is not None and overlaps_itself(out):
             raise ValueError(f"out has shape {tuple(out.shape)} and strides {out.stride()}; wanted no overlap")
@@ -91,10 +103,9 @@ class Gemm:
         else:
             target = Matrix.dense(form.dtype if form else output.dtype, (shape[-2], n))
             target = target.stacked(shape[0] if is_stack else None)
-        self.out_scale, scales = None, None
+        scales = None
         if form:
-            self.out_scale = empty_result(output.shape, quantisation_of(form), device, "meta")[1]
-            scales = describe_scales(self.out_scale, form.block)
+            scales = describe_scales(empty_result(output.shape, quantisation_of(form), device, "meta")[1], form.block)
         biases = None if bias is None else Matrix.of(bias if kind == "grouped" else bias[None])
         self.problem = Problem(
             *(target.shape[0], target.shape[1] * (2 if output.gate else 1), a.operand.data.shape[1]),
@@ -104,34 +115,70 @@ class Gemm:
             kind=kind,
             gathers=output.rows is not None,
         )
-        self.tuned = tuning.lookup(device, self.problem) if kind in ("dense", "grouped") else None
+        problem, self.tuned = self.problem, None
+        self.tuned_rows = tuning.tuned_rows(device, problem.n, problem.k)
+        if problem.m in self.tuned_rows and kind in ("dense", "grouped"):
+            self.tuned = tuning.lookup(device, problem)
+        self.shares_plan = rows.has_ranges(problem) and problem.m not in self.tuned_rows
+        self.planned_rows = (planned_rows or rows.planned_rows(problem.m)) if self.shares_plan else problem.m
 
     def plan(self, failure: Callable[[str, Route], str | None] | None = None) -> Plan:
         """Passes over the routes that have a `failure`: by default, those known to have failed."""
         backends = registry.backends()
         if self.backend is not None and self.backend not in backends:
             raise ValueError(f"backend is {self.backend!r}; wanted one of {list(backends)}")
-        plan = make_plan(
+        failure, owns_out = failure or self._known_failure, not self.out_given
+        shared, plan = self._shared_plan(backends), None
+        if shared and not failure(shared.backend, shared.route):
+            is_own = self.planned_rows == self.problem.m
+            plan = (
+                shared if is_own else plan_like(shared, self.problem, self.device, backends[shared.backend], owns_out)
+            )
+        plan = plan or make_plan(
             *(self.problem, self.device, backends),
             pinned=self.backend,
-            owns_out=not self.out_given,
-            failure=failure or self._known_failure,
+            owns_out=owns_out,
+            failure=failure,
             tuned=self.tuned,
         )
         notes = unpacking.notes(self.unpacks) + ("a: copy to merge the leading axes",) * self.a.copies
         notes += ("offsets: copy to contiguous memory",) * self.copies_offsets
         notes += ("out: work on a contiguous copy",) * (self.out_given and not self.out_is_matrix)
         remarks = (_WIDENED_FNUZ,) * _widens_fnuz(plan, self.device)
-        elements = self.problem.a.data.bytes, self.problem.b.data.bytes
+        elements = self.planned_rows * self.problem.k, self.problem.b.data.bytes
         seconds = plan.seconds + unpacking.seconds(elements, self.unpacks, self.device)
         return dataclasses.replace(plan, seconds=seconds, notes=notes, remarks=plan.remarks + remarks)
+
+    def _shared_plan(self, backends: Mapping[str, Backend]) -> Plan | None:
+        """That of the planned rows, whatever has failed."""
+        if not self.shares_plan:
+            return None
+        problem = (
+            self.problem if self.planned_rows == self.problem.m else rows.with_rows(self.problem, self.planned_rows)
+        )
+        key = (problem, self.device, self.backend, self.out_given)
+        among, plan = _shared_plans.entries.get(key, (None, None))
+        if among is backends:
+            return plan
+        try:
+            plan = make_plan(problem, self.device, backends, pinned=self.backend, owns_out=not self.out_given)
+        except UnsupportedError:
+            return None
+        if hasattr(backends[plan.backend], "bind_rows") and plan.route is not EMPTY:
+            plan = dataclasses.replace(plan, route=dataclasses.replace(plan.route, planned_rows=problem.m))
+        return _shared_plans.put(key, (backends, plan))[1]
 
     def _known_failure(self, backend: str, route: Route) -> str | None:
         refusal = _refusals.entries.get((self.problem, self.device, backend, route.name))
         return refusal or known_answer.failure(self.device, backend, route)
 
-    def bind(self, device: torch.device, revise: Callable[[Plan], Plan] = lambda plan: plan) -> Bound[Run]:
-        """Binds the best plan that proves to work. `revise` may take steps off the executor's hands."""
+    def bind(
+        self, device: torch.device, revise: Callable[[Plan], Plan] = lambda plan: plan, resizable: bool = False
+    ) -> Bound[Run]:
+        """Binds the best plan that proves to work. `revise` may take steps off the executor's hands.
+
+        If it is `resizable`, any `resize` takes the output's leading axes, of as many rows as share this plan.
+        """
         failures: dict[tuple[str, str], str] = {}
         # A capture may take a kernel on the word of its kind, but the next eager call must check the kernel itself.
         lasting = self.device.provisional is None and (self.device.is_measured or not vendor.capturing(device))
@@ -151,31 +198,49 @@ class Gemm:
         if self.device.provisional and self.backend is None:
             failures["the vendor library", "every route"] = self.device.provisional
         _warn_once(self.device, failures, plan)
-        return Bound(vendor.on_device(device, run), lasting)
+        resize = self._resizer(plan, device) if resizable and lasting and not failures else None
+        return Bound(vendor.on_device(device, run), lasting, resize)
+
+    def _resizer(self, plan: Plan, device: torch.device) -> Callable[[Sequence[int]], Run | None] | None:
+        """For a plan that is one kernel, whose backend can bind it to other rows."""
+        is_direct = executor.runs_by_address(plan) and not self.a.copies and self.unpacks == (None, None)
+        if not (plan.route.planned_rows and plan.route.multiples[0] == 1 and is_direct) or self.problem.a.global_scale:
+            return None
+        backend: Any = registry.backends()[plan.backend]
+        kernel_for, width = backend.bind_rows(plan.route, plan.adapted, self.device, device), self.out_shape[-1]
+
+        def resize(leading: Sequence[int]) -> Run | None:
+            if (m := math.prod(leading)) in self.tuned_rows:
+                return None
+            kernel = executor.taking(kernel_for(m), plan)
+            return vendor.on_device(device, self._runner(plan, kernel, device, (*leading, width)))
+
+        return resize
 
     def bind_plan(self, plan: Plan, device: torch.device) -> Run:
         """Raises `UnsupportedError` if the plan has no kernel, or fails its check."""
         backend = registry.backends()[plan.backend]
         with vendor.selected(device):
             known_answer.require(plan, backend, self.device, device)
-            run = self._runner(plan, executor.bind(plan, backend, self.device, device), device)
+            run = self._runner(plan, executor.bind(plan, backend, self.device, device), device, self.out_shape)
         return unpacking.unpacking(run, self.unpacks, self.device)
 
-    def _runner(self, plan: Plan, kernel: Kernel, device: torch.device) -> Run:
+    def _runner(self, plan: Plan, kernel: Kernel, device: torch.device, shape: tuple[int, ...]) -> Run:
         if self.a.copies or self.problem.a.global_scale or not executor.runs_by_address(plan):
             kernel = _with_matrices(kernel, self.a, self.b, self.problem)
-        rows, is_padded = self.problem.m, plan.adapted.m != self.problem.m
+        is_padded = plan.adapted.m != self.problem.m
         if self.problem.kind == "grouped" and (self.copies_offsets or is_padded or not self.device.is_gpu):
-            kernel = _with_offsets(kernel, rows, not self.device.is_gpu, is_padded)
+            kernel = _with_offsets(kernel, math.prod(shape[:-1]), not self.device.is_gpu, is_padded)
         has_keywords = executor.needs_keywords(plan)
         if self.out_given:
             return _into_given(kernel, self.out_is_matrix, has_keywords, self.problem)
 
-        shape, taller = self.out_shape, plan.steps.taller_out
+        taller = plan.steps.taller_out
         allocate = vendor.allocator(plan.adapted.out.shape if taller else shape, self.problem.out.dtype, device)
 
-        if self.out_scale is not None:
-            return _into_quantised(kernel, allocate, vendor.allocator_like(self.out_scale, device))
+        if form := self.problem.epilogue.out_format:
+            scales = empty_result(shape, quantisation_of(form), self.device, "meta")[1]
+            return _into_quantised(kernel, allocate, vendor.allocator_like(scales, device))
 
         def run(a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, bias: Any, _: None, named: Any) -> Tensor:
             out = allocate()
@@ -222,13 +287,13 @@ def _with_matrices(kernel: Kernel, a_side: Side, b_side: Side, problem: Problem)
     return run
 
 
-def _with_offsets(kernel: Kernel, rows: int, checked: bool, is_padded: bool) -> Kernel:
+def _with_offsets(kernel: Kernel, m: int, checked: bool, is_padded: bool) -> Kernel:
     def run(*tensors: Any, offsets: Tensor, **named: Tensor) -> None:
         if checked:
-            check_offsets(offsets, rows)
+            check_offsets(offsets, m)
         kernel(*tensors, offsets=offsets.contiguous(), **named)
         if is_padded:  # the kernel took an offset in the padding for a good one
-            fill_nan_if_bad(offsets, tensors[-1][:rows])
+            fill_nan_if_bad(offsets, tensors[-1][:m])
 
     return run
 

@@ -93,6 +93,21 @@ def make_plan(
     return Plan(winner, route, device.name, seen, adapted, steps, seconds, rejected, (), tuple(remarks), packed)
 
 
+def plan_like(plan: Plan, problem: Problem, device: Device, backend: Backend, owns_out: bool) -> Plan | None:
+    """On the route of a `plan` for more rows of the same range, if that can run `problem`. It keeps the plan's time."""
+    if plan.route.planned_rows:  # its backend vouches for the whole range
+        offers: list[tuple[Route, Problem]] | str = [(plan.route, unpacked(problem) if plan.packed else problem)]
+    else:
+        offers = _offers(backend, problem, device)
+    for route, seen in () if isinstance(offers, str) else offers:
+        packed = None if seen is problem else problem
+        if (route.name, route.withheld, packed is None) == (plan.route.name, plan.route.withheld, plan.packed is None):
+            with contextlib.suppress(UnsupportedError):
+                adapted, steps = adapt(seen, route, owns_out)
+                return dataclasses.replace(plan, route=route, problem=seen, adapted=adapted, steps=steps, packed=packed)
+    return None
+
+
 def native_routes(problem: Problem, device: Device, backends: Mapping[str, Backend]) -> list[Route]:
     """The routes that read `b`'s encoding as it is."""
     offers = (_routes(backend, problem, device) for backend in backends.values())

@@ -4,6 +4,7 @@ import functools
 import importlib.metadata
 import json
 import os
+import re
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,6 +55,20 @@ def lookup(device: Device, problem: Problem) -> Winner | None:
     return cards.get(card_key(device), {}).get(product_key(problem)) if cards else None
 
 
+def tuned_rows(device: Device, n: int, k: int) -> frozenset[int]:
+    """Each M that has a winner at this N and K, in whatever formats."""
+    path = file_path()
+    return _rows_by_weight(path, card_key(device)).get(f"{n}x{k}", frozenset()) if _remembered(path) else frozenset()
+
+
+@functools.lru_cache(maxsize=8)
+def _rows_by_weight(path: Path, card: str) -> dict[str, frozenset[int]]:
+    found: dict[str, frozenset[int]] = {}
+    for size in filter(None, (re.match(r"(\d{1,20})x(\d+x\d+),", key) for key in _remembered(path).get(card, ()))):
+        found[size[2]] = found.get(size[2], frozenset()) | {int(size[1])}
+    return found
+
+
 def check_writable() -> None:
     """Raises now what `store` would raise after the timing."""
     _update({})
@@ -63,6 +78,7 @@ def store(device: Device, winners: dict[Problem, Winner]) -> None:
     """Adds to the file, or raises `ValueError` and leaves it as it was. Safe between processes."""
     _update({card_key(device): {product_key(problem): winner for problem, winner in winners.items()}})
     _remembered.cache_clear()
+    _rows_by_weight.cache_clear()
     cache.clear_all()
 
 

@@ -9,12 +9,14 @@ from torch import Tensor
 from gemm_backends._formats.stored import MAX_ALIGNMENT_BYTES, signature, token_of
 from gemm_backends._runtime.cache import Bound, Cache
 from gemm_backends._spec.errors import UnsupportedError
+from gemm_backends._spec.rows import planned_rows
 
 _Run = TypeVar("_Run", bound=Callable[..., Any])
 
 _plans: Cache[Callable[..., Any]] = Cache()
 _find = _plans.entries.get
-
+# Each plan's `resize`, by a key like a plan's that has a range of rows in the place of their number.
+_ranges: Cache[Callable[..., Any]] = Cache()
 
 # By a weight's token: torch's own test for a tensor like the last `out` beside such a weight, and that one's token.
 _last_outs: Cache[tuple[Callable[[Tensor], bool], object]] = Cache()
@@ -43,9 +45,44 @@ def replay(key: object, arguments: tuple[Any, ...]) -> Any:
         return None
 
 
-def remember(key: object, bound: Bound[_Run]) -> _Run:
+def in_range(tensor: Tensor) -> tuple[object, ...] | None:
+    """As `signature`, but shared by tensors whose leading axes make contiguous rows of one range. Else None."""
+    shape, strides = tensor.shape, tensor.stride()
+    if strides[-1:] != (1,) or torch._C._is_tracing():
+        return None
+    rows, step = 1, 0
+    for length, stride in zip(shape[-2::-1], strides[-2::-1], strict=True):
+        if length != 1:
+            step = step if rows > 1 else stride
+            if stride != rows * step or not length:
+                return None
+            rows *= length
+    layout = (planned_rows(rows), shape[-1], step, len(shape), len(shape) < 2 or rows == shape[-2])
+    return type(tensor), tensor.dtype, layout, tensor.device, tensor.is_neg(), tensor.data_ptr() % MAX_ALIGNMENT_BYTES
+
+
+def out_in_range(out: Tensor | None, leading: torch.Size) -> object:
+    """`in_range` of an output that must have these `leading` axes."""
+    return out is None or (out.shape[:-1] == leading and in_range(out))
+
+
+def replay_resized(key: object, range_key: object, example: object, arguments: tuple[Any, ...]) -> Any:
+    """As `replay`, for a call that differs from an earlier one only in its rows. `example` is for `Bound.resize`."""
+    try:
+        resize = _ranges.entries.get(range_key)
+    except TypeError:
+        return None
+    if resize is None or (run := resize(example)) is None:
+        return None
+    _plans.put(key, run)
+    return replay(key, arguments)
+
+
+def remember(key: object, bound: Bound[_Run], range_key: object = None) -> _Run:
     if bound.lasting and key is not None:
         _plans.put(key, bound.run)
+        if range_key and bound.resize:
+            _ranges.put(range_key, bound.resize)
     return bound.run
 
 

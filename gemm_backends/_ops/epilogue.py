@@ -76,8 +76,7 @@ def as_scaled(parts: tuple[Tensor, Tensor], form: Format) -> ScaledTensor:
 
 
 def returning_scaled(bound: Bound[Run], form: Format | None) -> Bound[Run]:
-    run = bound.run
-    return bound if form is None else Bound(lambda *arguments: as_scaled(run(*arguments), form), bound.lasting)
+    return bound if form is None else bound.wrapped(lambda run: lambda *given: as_scaled(run(*given), form))
 
 
 def with_format(run: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,9 +10,9 @@ from gemm_backends._engine.batched import BatchedGemm
 from gemm_backends._engine.gemm import Gemm, Output, Run
 from gemm_backends._engine.matrices import Side, weight_storage
 from gemm_backends._formats.encodings import E2M1
-from gemm_backends._formats.format import Format
+from gemm_backends._formats.format import WHOLE, Format
 from gemm_backends._formats.four_bit import of_parts
-from gemm_backends._formats.stored import Stored, signature
+from gemm_backends._formats.stored import MAX_ALIGNMENT_BYTES, Stored, signature
 from gemm_backends._formats.tensor import ScaledTensor, check_scaled
 from gemm_backends._ops import calls, dispatch
 from gemm_backends._ops.calls import replay
@@ -40,7 +40,7 @@ def gemm(check: Callable[..., Output], a: Any, b: Any, bias: Any, offsets: Any, 
     """`check` takes the other arguments. A call that is like an earlier one is not checked again."""
     if type(a) is not ScaledTensor or type(b) is not ScaledTensor:
         a, b = check_scaled("a", a), check_scaled("b", b)
-    key, left = None, a._stored
+    key, range_key, left = None, None, a._stored
     right, flipped = weight_storage(b, False, left.scale.dtype, options[2])
     named = right.named if offsets is None else {"offsets": offsets, **right.named}
     if left.length is not None and left.named:
@@ -50,20 +50,25 @@ def gemm(check: Callable[..., Output], a: Any, b: Any, bias: Any, offsets: Any, 
             key = (
                 check,
                 left.token or left.make_token(),
+                out is None or calls.out_signature(out, right.token or right.make_token()),
                 a._transposed,
                 right.token or right.make_token(),
                 flipped,
                 bias is None or signature(bias),
                 offsets is None or signature(offsets),
-                out is None or calls.out_signature(out, right.token),
                 options,
             )
         except (AttributeError, TypeError, RuntimeError):  # a wrong argument, or a tensor with no address
             pass
         else:
-            result = replay(key, (left.data, left.scale, right.data, right.scale, bias, out, named))
-            if result is not None:
+            arguments = (left.data, left.scale, right.data, right.scale, bias, out, named)
+            if (result := replay(key, arguments)) is not None:
                 return result
+            leading = left.like.shape[:-1]
+            if not a._transposed and (rows := _in_range(left)) and (target := calls.out_in_range(out, leading)):
+                range_key = (check, rows, target, key[3:])
+                if (result := calls.replay_resized(key, range_key, leading, arguments)) is not None:
+                    return result
     if any_foreign(bias, offsets, out):
         with borrowed(bias=bias, offsets=offsets, out=out) as own:
             result = gemm(check, a, b, own["bias"], own["offsets"], own["out"], options)
@@ -76,8 +81,8 @@ def gemm(check: Callable[..., Output], a: Any, b: Any, bias: Any, offsets: Any, 
     if out is not None:
         check_writable(out)
     if not dispatch.must_dispatch(left.like, left.scale, right.like, right.scale, bias, offsets, out):
-        bound = _bind(left, a._transposed, right, flipped, output, precision, backend)
-        run = calls.remember(key, returning_scaled(bound, output.out_format))
+        bound = _bind(left, a._transposed, right, flipped, output, precision, backend, resizable=bool(range_key))
+        run = calls.remember(key, returning_scaled(bound, output.out_format), range_key)
         return run(left.data, left.scale, right.data, right.scale, bias, out, named)
     shared = (
         *dispatch.as_arguments(left),
@@ -97,6 +102,20 @@ def gemm(check: Callable[..., Output], a: Any, b: Any, bias: Any, offsets: Any, 
     return out
 
 
+def _in_range(a: Stored) -> object:
+    """`calls.in_range`, for a plain FP8 operand with one scale, or with dense scales for each row."""
+    scale, leading = a.scale, a.like.shape[:-1]
+    if type(a) is not Stored or a.extent or a.length is not None or not (rows := calls.in_range(a.data)):
+        return None
+    if a.block[0] == 1 and scale.shape[:-1] == leading:
+        by_rows = scale.is_contiguous()
+        if not (by_rows or scale.movedim(-1, 0).is_contiguous()):
+            return None
+    elif not (by_rows := a.block == (WHOLE, WHOLE) and scale.numel() == 1):
+        return None
+    return rows, a.block, by_rows, type(scale), scale.dtype, scale.is_neg(), scale.data_ptr() % MAX_ALIGNMENT_BYTES
+
+
 def describe_gemm(
     a: Stored, a_flipped: bool, b: Stored, b_flipped: bool, output: Output, *rest: Any
 ) -> Gemm | BatchedGemm:
@@ -106,9 +125,12 @@ def describe_gemm(
     return Gemm(Side.of_stored(a, a_flipped), b, b_flipped, output, *rest)
 
 
-def _bind(a: Stored, a_flipped: bool, *rest: Any) -> Bound[Run]:
+def _bind(a: Stored, a_flipped: bool, *rest: Any, resizable: bool = False) -> Bound[Run]:
     arguments: list[Any] = [*rest, describe(a.like.device)]
-    return describe_gemm(a, a_flipped, *arguments).bind(a.like.device)
+    product = describe_gemm(a, a_flipped, *arguments)
+    return (
+        product.bind(a.like.device, resizable=resizable) if isinstance(product, Gemm) else product.bind(a.like.device)
+    )
 
 
 def multiply(a: Stored, a_flipped: bool, b: Stored, b_flipped: bool, output: Output, *options: Any) -> Any:

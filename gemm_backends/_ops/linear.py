@@ -80,7 +80,8 @@ def linear(
     """
     if type(weight) is not ScaledTensor:
         weight = check_scaled("weight", weight)
-    key, fusion = None, None if gate is None and out_scaling is None else fusion_of(gate, out_scaling)
+    key = range_key = None
+    fusion = None if gate is None and out_scaling is None else fusion_of(gate, out_scaling)
     if type(x) is ScaledTensor:
         check_scaled_input(x, activations, input_scale)
         return _linear_of_scaled(x, weight, bias, out, (out_dtype, False, precision, backend, fusion))
@@ -94,10 +95,10 @@ def linear(
                 key = (
                     "linear",
                     signature(x),
+                    out is None or calls.out_signature(out, held.token or held.make_token()),
                     given is None or (signature(given), weight.block),
                     bias is None or signature(bias),
                     held.token or held.make_token(),
-                    out is None or calls.out_signature(out, held.token),
                     flipped,
                     activations,
                     out_dtype,
@@ -107,8 +108,14 @@ def linear(
                 )
         except (AttributeError, KeyError, TypeError, RuntimeError):  # a wrong argument, or a tensor with no address
             pass
-        if key and (result := replay(key, (x, given, held.data, held.scale, bias, out, held.named))) is not None:
-            return result
+        if key:
+            arguments = (x, given, held.data, held.scale, bias, out, held.named)
+            if (result := replay(key, arguments)) is not None:
+                return result
+            if (rows := calls.in_range(x)) and (target := calls.out_in_range(out, x.shape[:-1])):
+                range_key = ("linear", rows, target, key[3:])
+                if (result := calls.replay_resized(key, range_key, x, arguments)) is not None:
+                    return result
     if any_foreign(x, bias, input_scale, out):
         with borrowed(x=x, bias=bias, input_scale=input_scale, out=out) as own:
             options: dict[str, Any] = {"out_dtype": out_dtype, "precision": precision, "backend": backend}
@@ -142,7 +149,7 @@ def linear(
     is_direct = not (differentiable or dispatch.must_dispatch(x, given, held.like, bias, out))
     if is_direct and key and signature(given) == signature(input_scale):  # which the shortcut passes on as it is
         bound = _bind(x, mode, given, held, flipped, output, precision, backend)
-        run = calls.remember(key, returning_scaled(bound, output.out_format))
+        run = calls.remember(key, returning_scaled(bound, output.out_format), range_key)
         return run(x, given, held.data, held.scale, bias, out, held.named)
     block, name = (None, mode) if isinstance(mode, str) else (mode, "")
     shared = (x, given, bias, block, name, gate, precision, backend, *dispatch.weight_arguments(held, flipped))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gemm_backends._casts import four_bit
 from gemm_backends._casts.four_bit_torch import Packing
-from gemm_backends._casts.quantiser import bind_quantiser, empty_result, quantiser_seconds
+from gemm_backends._casts.quantiser import Quantise, bind_quantiser, empty_result, quantiser_seconds
 from gemm_backends._casts.quantize_torch import Quantisation
 from gemm_backends._engine.executor import runs_by_address
 from gemm_backends._engine.gemm import Gemm, Output, Run
@@ -19,8 +19,8 @@ from gemm_backends._formats.blocks import SCALINGS, block_name, grid_shape, pars
 from gemm_backends._formats.encodings import in_family
 from gemm_backends._formats.format import FOUR_BIT_FORMATS, WHOLE, Block
 from gemm_backends._formats.four_bit import of_parts
-from gemm_backends._formats.stored import Stored
-from gemm_backends._formats.views import as_matrix
+from gemm_backends._formats.stored import MAX_ALIGNMENT_BYTES, Stored
+from gemm_backends._formats.views import as_matrix, views_as_matrix
 from gemm_backends._ops.quantize import given_scale_dtype
 from gemm_backends._runtime import vendor
 from gemm_backends._runtime.cache import Bound
@@ -40,6 +40,7 @@ class LinearPlan:
     seconds: float
     stacks: bool  # x's leading axes can be merged before it is quantised
     wide: Side | None = None  # x, if a route that `quantises` may be given it
+    resizable: bool = True  # other rows of the range need no check of their own, and have the same plan
 
     def explain(self) -> Plan:
         plan = self.gemm.plan()
@@ -53,34 +54,32 @@ class LinearPlan:
         return dataclasses.replace(plan, notes=(note, *plan.notes))
 
     def bind(self, x: Tensor) -> Bound[Run]:
-        """Its function takes x and any `input_scale` in the place of the first operand."""
-        if self.how is None:
-            return self.gemm.bind(x.device)
-
+        """Its function takes x and any `input_scale` in the place of the first operand. Its `resize` takes an x."""
+        how, device = self.how, self.gemm.device
         into = fused = None
         early = False
 
         def revise(plan: Plan) -> Plan:
             nonlocal into, fused, early
+            if how is None:
+                return plan
             into, fused = self._written_by_quantiser(plan), _taken_wide(plan, self.wide)
             plan = fused or (_without_a_steps(plan) if into else plan)
             early = _starts_early(plan)
             return plan
 
-        bound = self.gemm.bind(x.device, revise)
-        if fused:
-            return bound
-        multiply, stacks, sees_values = bound.run, self.stacks, not self.gemm.device.is_gpu
-        quantise = bind_quantiser(as_matrix(x) if stacks else x, self.how, self.gemm.device, into, early)
+        def behind_quantiser(multiply: Run, x: Tensor) -> Run:
+            if how is None or fused:
+                return multiply
+            quantise = bind_quantiser(as_matrix(x) if self.stacks else x, how, device, into, early)
+            return vendor.on_device(x.device, _quantising(quantise, multiply, self.stacks, not device.is_gpu))
 
-        def run(x: Tensor, given: Tensor | None, *rest: Any) -> Any:
-            if sees_values and given is not None and given.numel() == 1 and float(given) == 0:
-                raise ValueError("input_scale is 0, under which no value has a code; wanted a positive number")
-            if stacks:
-                x, given = as_matrix(x), None if given is None else as_matrix(given)
-            return multiply(*quantise(x, given), *rest)
+        def resize(x: Tensor) -> Run | None:
+            multiply = bound.resize and bound.resize(x.shape[:-1])
+            return multiply and behind_quantiser(multiply, x)
 
-        return Bound(vendor.on_device(x.device, run), bound.lasting)
+        bound = self.gemm.bind(x.device, revise, self.resizable)
+        return Bound(behind_quantiser(bound.run, x), bound.lasting, resize if fused or not into else None)
 
     def _written_by_quantiser(self, plan: Plan) -> tuple[Matrix, Matrix] | None:
         """The adapted `a`, if the quantiser can produce it itself and so save the executor's steps."""
@@ -130,6 +129,17 @@ def packed_side(x: Tensor, name: str, shares_global_scale: bool = False) -> Side
     return Side.of_stored(of_parts(data, scale, form.block, shape[-1], whole), False)
 
 
+def _quantising(quantise: Quantise, multiply: Run, stacks: bool, sees_values: bool) -> Run:
+    def run(x: Tensor, given: Tensor | None, *rest: Any) -> Any:
+        if sees_values and given is not None and given.numel() == 1 and float(given) == 0:
+            raise ValueError("input_scale is 0, under which no value has a code; wanted a positive number")
+        if stacks:
+            x, given = as_matrix(x), None if given is None else as_matrix(given)
+        return multiply(*quantise(x, given), *rest)
+
+    return run
+
+
 def _starts_early(plan: Plan) -> bool:
     return plan.route.starts_early and runs_by_address(plan)
 
@@ -146,6 +156,15 @@ def _taken_wide(plan: Plan, x: Side | None) -> Plan | None:
     if steps.copy_data:
         return None
     return dataclasses.replace(plan, adapted=dataclasses.replace(plan.adapted, a=wide))
+
+
+def _with_rows(x: Tensor, rows: int) -> Tensor:
+    """An example of a matrix that is laid out as `x`'s rows are. Just `x`, if those are no matrix."""
+    if not (x.numel() and views_as_matrix(x)):
+        return x
+    own = Matrix.of(as_matrix(x))
+    offset, length = own.alignment % MAX_ALIGNMENT_BYTES // x.itemsize, (rows + x.shape[-1]) * max(1, *own.strides)
+    return x.new_empty(offset + length, device="meta").as_strided((rows, x.shape[-1]), own.strides, offset)
 
 
 def plan_linear(
@@ -180,11 +199,13 @@ def plan_linear(
         data, scale = empty_result((x.shape[:-1].numel(), x.shape[-1]) if stacks else x.shape, how, device, "meta")
         gemm = Gemm(Side.of(data, scale, block), weight, flipped, output, precision, backend, device)
         plan, offered = gemm.plan(), wide if input_scale is None else None
+        planned = _with_rows(x, gemm.planned_rows)
         if _taken_wide(plan, offered):  # the route's own pass then reads more
-            seconds = device.moving_seconds(x.numel() * (x.itemsize - 1))
+            seconds = device.moving_seconds(planned.numel() * (x.itemsize - 1))
         else:
-            seconds = quantiser_seconds(x, how, device, _starts_early(plan))
-        return LinearPlan(how, gemm, plan.seconds + seconds, stacks, offered)
+            seconds = quantiser_seconds(planned, how, device, _starts_early(plan))
+        resizable = stacks and (block == SCALINGS["tensorwise"] or (block[0] == 1 and input_scale is None))
+        return LinearPlan(how, gemm, plan.seconds + seconds, stacks, offered, resizable)
 
     if activations not in ("auto", "none"):
         return candidate(activations)

@@ -1,6 +1,7 @@
 """Bounded caches of planned calls."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -15,6 +16,18 @@ _caches: list["Cache[Any]"] = []
 class Bound(Generic[_V]):
     run: _V
     lasting: bool = True  # False for a makeshift during a capture, which later calls must not inherit
+    # Binds the same plan to another row count of its range, or returns None. The plan's maker says what it takes.
+    resize: Callable[..., _V | None] | None = None
+
+    def wrapped(self, wrap: Callable[[_V], _V]) -> "Bound[_V]":
+        """With `wrap` around its function, at every row count."""
+        inner = self.resize
+
+        def resize(*example: Any) -> _V | None:
+            run = inner and inner(*example)
+            return None if run is None else wrap(run)
+
+        return Bound(wrap(self.run), self.lasting, inner and resize)
 
 
 class Cache(Generic[_V]):

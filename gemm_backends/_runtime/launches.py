@@ -1,13 +1,14 @@
 """Launches of CUDA kernels as data, and the one native call that makes all those of a GEMM. See native/launch.h."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from gemm_backends._runtime import nvrtc
 from gemm_backends._runtime.arguments import Layout, Place, Struct
+from gemm_backends._runtime.counts import Recording
 from gemm_backends._runtime.cuda_source import Source
 from gemm_backends._runtime.vendor import Launcher
 
@@ -48,13 +49,43 @@ def in_scratch(offset: int) -> Place:
 class Launch(NamedTuple):
     function: Function
     ctas: int
-    arguments: Struct
+    arguments: Struct | Layout
     cluster: int = 1
 
     @property
     def source(self) -> Source:
         """The function's, made to compile only if it takes these arguments."""
         return self.function.source._replace(checks=Layout(self.arguments).checks)
+
+
+# The launches for a row count, with the bytes of scratch memory that they need.
+Described = tuple[Sequence[Launch], int]
+
+
+def for_any_rows(describe: Callable[[int], Described], rows: int) -> Callable[[int], Described]:
+    """`describe`, a pure function, made quick for the counts that take the same branches in it as `rows`."""
+    recording = Recording(rows)
+    launches, scratch_bytes = describe(recording.count)  # type: ignore[arg-type]
+    index, scratch = recording.index, recording.index(scratch_bytes)
+    parts = [
+        (
+            Function(source, name, int(threads), int(shared)),
+            index(ctas),
+            Layout(arguments).filler(recording),
+            index(cluster),
+        )
+        for (source, name, threads, shared), ctas, arguments, cluster in launches
+    ]
+    replay = recording.replayer()
+
+    def again(rows: int) -> Described:
+        if (values := replay(rows)) is None:
+            return describe(rows)
+        return [Launch(own, values[ctas], fill(values), values[size]) for own, ctas, fill, size in parts], values[
+            scratch
+        ]
+
+    return again
 
 
 def load(launches: Sequence[Launch], device: torch.device) -> Launcher:

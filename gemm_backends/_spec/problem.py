@@ -317,6 +317,7 @@ class Route:
     # check before its first use. The backend's routes with one name share one check.
     untried: str | None = None
     choice: tuple[int, ...] = ()  # one of the backend's `choices` for this route, set by tuning; empty for its default
+    planned_rows: int = 0  # set for a backend with `bind_rows`: the M that the route was offered for. See `rows`
     adapts: bool = False  # it is as quick on a weight that `prepare` laid out for another route
     rebases: bool = False  # `prepare` can do the weight's share of its work. See `rebased`.
     quantises: bool = False  # in place of MXFP8 activations, the kernel also takes the wide ones that they come from

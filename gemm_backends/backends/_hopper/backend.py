@@ -1,14 +1,16 @@
 """`hopper`: our own sm_90 kernels, one for GEMMs with few rows and one for those with many."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
 from gemm_backends._formats.blocks import block_name
 from gemm_backends._formats.encodings import ANY_OUTPUT_AND_BIAS, WIDE_DTYPES, dtype_name, in_family
+from gemm_backends._runtime.cache import Cache
 from gemm_backends._spec.errors import UnsupportedError
 from gemm_backends._spec.expert_layer import ExpertLayer
+from gemm_backends._spec.rows import with_rows
 from gemm_backends.backends import PROTOCOL_VERSION, Device, Kernel, Problem, Route
 from gemm_backends.backends._hopper import decode_tiles, few_tokens, source
 from gemm_backends.backends._hopper.designs import DESIGNS, MAX_EXTENT
@@ -16,6 +18,8 @@ from gemm_backends.backends._hopper.designs import DESIGNS, MAX_EXTENT
 _ALIGNMENT_BYTES = 16  # what a tensor map asks of addresses and strides
 _MAX_STRIDE_BYTES = 2**40 - 1
 _CHOICES = 12
+
+_chosen: Cache[tuple[int, ...]] = Cache()
 
 
 class HopperBackend:
@@ -82,12 +86,25 @@ class HopperBackend:
         return [tiles for _, tiles in DESIGNS[route.name].ranked(problem, device)[:_CHOICES]]
 
     def bind(self, route: Route, problem: Problem, device: Device, torch_device: torch.device) -> Kernel:
-        design = DESIGNS[route.name]
-        tiles = next((tiles for _, tiles in design.ranked(problem, device) if route.choice in ((), tiles)), None)
-        if tiles is None:
-            raise UnsupportedError(f"it has no tiles {route.choice} for this size")
+        tiles = _tiles(route, problem, device)
         with _as_refusal():
-            return design.bind(problem, tiles, device, torch_device)
+            return DESIGNS[route.name].bind(problem, tiles, device, torch_device)
+
+    def bind_rows(
+        self, route: Route, problem: Problem, device: Device, torch_device: torch.device
+    ) -> Callable[[int], Kernel]:
+        return DESIGNS[route.name].bind_rows(problem, _tiles(route, problem, device), device, torch_device)
+
+
+def _tiles(route: Route, problem: Problem, device: Device) -> tuple[int, ...]:
+    """Those that were chosen, or else the best for the range of M."""
+    planned = with_rows(problem, route.planned_rows) if route.planned_rows and not route.choice else problem
+    if (found := _chosen.entries.get(key := (route.name, route.choice, planned, device))) is not None:
+        return found
+    for _, tiles in DESIGNS[route.name].ranked(planned, device):
+        if route.choice in ((), tiles):
+            return _chosen.put(key, tiles)
+    raise UnsupportedError(f"it has no tiles {route.choice} for this size")
 
 
 @contextlib.contextmanager

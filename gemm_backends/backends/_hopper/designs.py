@@ -2,6 +2,7 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -13,6 +14,7 @@ from gemm_backends._runtime.launches import GIVEN, Launch
 from gemm_backends._spec import rebased
 from gemm_backends._spec.device import Device
 from gemm_backends._spec.problem import Problem
+from gemm_backends._spec.rows import with_rows
 from gemm_backends.backends import Kernel
 from gemm_backends.backends._hopper import decode, decode_tiles, prefill, prefill_tiles, rebase, widen_tokens
 from gemm_backends.backends._hopper.prefill_tiles import Rows
@@ -49,8 +51,23 @@ class Design(ABC, Generic[_Tiles]):
 
     def bind(self, problem: Problem, tiles: _Tiles, description: Device, device: torch.device) -> Kernel:
         """Raises RuntimeError if a kernel cannot be compiled or loaded."""
-        run = launches.load(self.launches(problem, tiles, description), device)
-        run = vendor.with_scratch(self.scratch_bytes(problem), device, run)
+        return self._kernel(self.launches(problem, tiles, description), self.scratch_bytes(problem), device)
+
+    def bind_rows(
+        self, problem: Problem, tiles: _Tiles, description: Device, device: torch.device
+    ) -> Callable[[int], Kernel]:
+        """The same as a function of M. `launches` and `scratch_bytes` are given a `Count` for it."""
+
+        def describe(m: int) -> launches.Described:
+            own = with_rows(problem, m)
+            return self.launches(own, tiles, description), self.scratch_bytes(own)
+
+        described = launches.for_any_rows(describe, problem.m)
+        return lambda m: self._kernel(*described(m), device)
+
+    @staticmethod
+    def _kernel(described: Sequence[Launch], scratch_bytes: int, device: torch.device) -> Kernel:
+        run = vendor.with_scratch(scratch_bytes, device, launches.load(described, device))
         current_stream = vendor.stream_getter(device)
 
         def kernel(

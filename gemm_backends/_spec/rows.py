@@ -1,0 +1,56 @@
+"""The ranges of row counts that share a plan, and a problem at another row count."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from gemm_backends._formats.blocks import WHOLE, ceil_div, next_power_of_2, round_up
+from gemm_backends._spec.problem import Matrix, Operand, Problem
+
+ALIGNED_ROWS = 16  # the libraries take multiples of this as they are, and may need other counts padded
+_MOST_ROWS = 2**20  # above this every count has a plan of its own
+
+
+def range_top(rows: int) -> int:
+    """A range is up to a quarter as long as its counts. Up to 8192 rows it lies within one row of 128-row tiles."""
+    if rows <= ALIGNED_ROWS or rows > _MOST_ROWS:
+        return next_power_of_2(rows) if 0 < rows <= ALIGNED_ROWS else rows
+    octave = next_power_of_2(rows)
+    return round_up(rows, max(ALIGNED_ROWS, min(octave // 8, 64 if rows <= 1024 else 128), octave // 64))
+
+
+def planned_rows(rows: int) -> int:
+    """The count whose plan `rows` takes: the largest in its range that, like it, is or is not aligned."""
+    return range_top(rows) - (ALIGNED_ROWS < rows <= _MOST_ROWS and rows % ALIGNED_ROWS > 0)
+
+
+def ranges(most: int) -> Iterator[range]:
+    """Those of 1 to `most` rows, the last cut short. Above the last shared plan, all are one range."""
+    first = 1
+    while first <= most:
+        last = min(range_top(first), most) if first <= _MOST_ROWS else most
+        yield range(first, last + 1)
+        first = last + 1
+
+
+def has_ranges(problem: Problem) -> bool:
+    scales = problem.epilogue.out_scale
+    return problem.kind in ("dense", "grouped") and not (scales and scales.stack) and problem.m > 0
+
+
+def with_rows(problem: Problem, m: int) -> Problem:
+    """For one that `has_ranges`. If it gathers, `a` grows in proportion."""
+    a, late = problem.a, problem.epilogue
+    rows = a.data.shape[0] * m // problem.m if problem.gathers else m
+    whole = a.global_scale if a.global_scale is None or a.global_scale.shape[0] == 1 else _cut(a.global_scale, rows)
+    a = Operand(_cut(a.data, rows), a.scale and _cut(a.scale, rows, a.block[0]), a.block, global_scale=whole)
+    if late.out_scale and late.out_format:
+        late = replace(late, out_scale=_cut(late.out_scale, m, late.out_format.block[0]))
+    return replace(problem, m=m, a=a, out=_cut(problem.out, m), epilogue=late)
+
+
+def _cut(matrix: Matrix, rows: int, block_rows: int = 1) -> Matrix:
+    """With a row for each block of `rows`. One that is dense down its columns stays so."""
+    (old, columns), strides = matrix.shape, matrix.strides
+    new = 1 if block_rows == WHOLE else ceil_div(rows, block_rows)
+    strides = (1, new) if columns > 1 and strides == (1, old) else strides
+    return Matrix(matrix.dtype, (new, columns), strides, matrix.alignment)

@@ -1,0 +1,147 @@
+"""A plan serves a range of row counts, and what runs for one never depends on those that came before."""
+
+import contextlib
+import random
+
+import pytest
+import torch
+
+import gemm_backends as gb
+from gemm_backends._engine import gemm, tuning
+from gemm_backends._formats.blocks import RECIPES
+from gemm_backends._runtime import cache, launches, probe
+from gemm_backends._runtime.arguments import Layout
+from gemm_backends._runtime.counts import Recording
+from gemm_backends._spec import rows
+
+
+def test_a_recording_gives_the_functions_result_or_none():
+    def function(m):
+        tiles = (m + 63) // 64
+        return min(tiles * 7, 40) * m - 3 % m + (1 << (m - 1).bit_length()) + (-m if m % 2 else int(tiles / 2))
+
+    served = 0
+    for first in (1, 40, 333, 700):
+        recording = Recording(first)
+        index, replay = recording.index(function(recording.count)), recording.replayer()
+        for m in range(1, 1000):
+            if (values := replay(m)) is not None:
+                assert values[index] == function(m)
+                served += 1
+    assert served > 100
+
+
+@pytest.mark.parametrize("read", [int, float, str, "{}".format, range, lambda m: m * 0.5, lambda m: {40: 1}.get(m)])
+def test_a_recording_whose_count_was_read_serves_no_other(read):
+    recording = Recording(40)
+    assert read(recording.count) == read(40)
+    assert recording.replayer()(40) and recording.replayer()(41) is None
+
+
+def test_the_ranges_cover_every_count_and_stay_within_a_row_of_tiles():
+    assert [m for each in rows.ranges(20000) for m in each] == list(range(1, 20001))
+    for each in rows.ranges(8192):
+        assert (each[0] - 1) // 128 == (each[-1] - 1) // 128
+        for m in each:
+            assert m <= rows.planned_rows(m) <= each[-1] and (
+                m <= 16 or (m % 16 == 0) == (rows.planned_rows(m) % 16 == 0)
+            )
+
+
+@pytest.fixture
+def launched(emulate, monkeypatch):
+    """A function from a call to its result's shape and its launches, none of which runs."""
+    emulate("sm_90", triton=False, cuda=True)
+    monkeypatch.setattr(probe, "identify", lambda _: ("NVIDIA H200", "sm_90", 132))
+    log = []
+
+    def load(given, device):
+        layouts = [Layout(each.arguments) for each in given]
+        described = [
+            (*each[:2], each.cluster, at.constants, at.pointers, at.tensor_maps)
+            for each, at in zip(given, layouts, strict=True)
+        ]
+        return lambda addresses, stream: log.extend(described)
+
+    def run(call, *arguments):
+        log.clear()
+        return call(*arguments).shape, list(log)
+
+    monkeypatch.setattr(launches, "load", load)
+    return run
+
+
+@contextlib.contextmanager
+def no_planning():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(gemm.Gemm, "plan")
+        yield
+
+
+def _calls(recipe, n=384, k=256):
+    scaling, weight_scaling = RECIPES[recipe]
+    x, bias = torch.randn(4096, k).bfloat16(), torch.zeros(n).bfloat16()
+    w, stack = (gb.prepare(gb.quantize(torch.randn(*lead, n, k), weight_scaling)) for lead in ((), (3,)))
+    offsets, hopper = torch.tensor([0, 1, 1], dtype=torch.int32), {"backend": "hopper"}
+    return {
+        "linear": lambda m: gb.linear(x[None, :m], w, bias, **hopper),
+        "out": lambda m: gb.linear(x[:m], w, out=x.new_empty(m, 2 * n)[:, :n], activations=scaling, **hopper),
+        "matmul": lambda m: gb.matmul(gb.quantize(x[:m], scaling), w.T, **hopper),
+        "grouped": lambda m: gb.grouped_matmul(gb.quantize(x[:m], scaling), stack.T, offsets, gate="silu", **hopper),
+    }
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_second_count_of_a_range_is_not_planned_and_gets_the_launches_of_a_fresh_process(launched, recipe):
+    draw = random.Random(recipe)
+    for name, call in _calls(recipe).items():
+        for each in draw.sample(list(rows.ranges(1536))[2:], 6):
+            first, second = draw.sample([m for m in each if m % 16], 2)
+            cache.clear_all()
+            wanted = launched(call, second)
+            cache.clear_all()
+            launched(call, first)
+            with no_planning():
+                assert launched(call, second) == wanted and wanted[1], (name, first, second)
+
+
+def test_a_known_range_lets_no_wrong_argument_through(launched):
+    w, x = gb.quantize(torch.randn(128, 256), "rowwise"), torch.randn(48, 256).bfloat16()
+    scales = {"activations": "rowwise", "input_scale": torch.ones(40, 1)}
+    gb.linear(x[:40], w, out=x.new_empty(40, 128)), gb.linear(x[:40], w, **scales)
+    for wrong in (x.new_empty(40, 128), x.new_empty(41, 127), x.new_empty(1, 128).expand(41, 128)):
+        with pytest.raises(ValueError, match="out has shape"):
+            gb.linear(x[:41], w, out=wrong)
+    with pytest.raises(ValueError, match="input_scale has shape"):
+        gb.linear(x[:41], w, **scales)
+
+
+def test_a_tuned_count_keeps_its_winner_and_does_not_pass_it_on(launched, monkeypatch, tmp_path):
+    monkeypatch.setenv("GEMM_BACKENDS_TUNING", str(tmp_path / "tuning.json"))
+    w, x = gb.quantize(torch.randn(384, 256), "rowwise"), torch.randn(48, 256)
+
+    def kernel(m):
+        return launched(gb.matmul, gb.quantize(x[:m], "rowwise"), w.T)[1][0][0].name
+
+    plan = gb.explain_matmul(gb.quantize(x[:41], "rowwise"), w.T)
+    other = {"decode": "prefill", "prefill": "decode"}[plan.route.name]
+    tuning.store(probe.describe("cpu"), {plan.problem: tuning.Winner("hopper", other, (), 1.0)})
+    for order in ((40, 41, 42), (41, 40, 42)):
+        cache.clear_all()
+        assert {m: kernel(m) for m in order} == {40: plan.route.name, 41: other, 42: plan.route.name}
+
+
+@pytest.mark.parametrize("recipe", RECIPES if torch.cuda.is_available() else ["blockwise"])
+def test_a_results_bits_do_not_depend_on_the_counts_before(hopper_kernels, recipe):
+    n, k, counts = (4096, 2048, (5, 35, 131, 530, 2051)) if hopper_kernels == "cuda" else (64, 256, (5,))
+    x, weight = (torch.randn(m, k, device=hopper_kernels).bfloat16() for m in (counts[-1] + 2, n))
+    w = gb.prepare(gb.quantize(weight, RECIPES[recipe][1]))
+    for m in counts:
+        for activations in ("auto", RECIPES[recipe][0]):
+            cache.clear_all()
+            wanted = gb.linear(x[:m], w, activations=activations)
+            cache.clear_all()
+            gb.linear(x[: m + 2], w, activations=activations)
+            assert torch.equal(gb.linear(x[:m], w, activations=activations), wanted)
+            exact = x[:m].float() @ weight.float().T
+            assert (wanted - exact).norm() < 0.05 * exact.norm()
