@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from record import RECIPES, ROOT, Row, Rows
 from session import Benchmark, Session
 
-STEPS, SEQUENCES, LENGTH = 50, 8, 256
+STEPS, SEQUENCES, LENGTH = 50, 2, 64
 LAST = 10  # steps, over which the final loss is averaged
 
 # torchtitan imports these from torch 2.15, for pipelines alone. Its models run on earlier ones.
@@ -68,14 +68,15 @@ def loss_of(model: Any, tokens: torch.Tensor) -> torch.Tensor:
 
 
 def train(session: Session, case: tuple[str | None, int, int, int]) -> Row:
+    """On the CPU, whose products have the same operands as a GPU's. The host needs a later torch than our cards had."""
     recipe, steps, sequences, length = case
-    model = debug_model(session.device, length, **{"recipe": recipe} if recipe else {})
+    model = debug_model("cpu", length, **{"recipe": recipe} if recipe else {})
     text = torch.tensor(list((ROOT / "examples" / "texts" / "alice.txt").read_bytes())).unfold(0, length + 1, 1)
     # The optimiser's parameters stay in float32, as under FSDP's mixed precision.
     masters, halves = [each.detach().clone() for each in model.parameters()], list(model.bfloat16().parameters())
     optimizer, seeded, losses = torch.optim.AdamW(masters, 8e-4), torch.Generator().manual_seed(0), []
-    for _ in range(1 if session.rehearsal else steps):
-        loss = loss_of(model, text[torch.randint(len(text), (sequences,), generator=seeded)].to(session.device))
+    for _ in range(steps):
+        loss = loss_of(model, text[torch.randint(len(text), (sequences,), generator=seeded)])
         loss.backward()
         for master, half in zip(masters, halves, strict=True):
             master.grad, half.grad = half.grad.float(), None
@@ -97,4 +98,6 @@ titan_training = Benchmark(
     train,
     with_rises,
     ("torchtitan",),
+    rehearsed=False,
+    on_cpu=True,
 )
