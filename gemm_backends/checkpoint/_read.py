@@ -29,7 +29,7 @@ from gemm_backends.checkpoint._dialects.scheme import (
 from gemm_backends.checkpoint._json import Fields
 from gemm_backends.checkpoint._safetensors import Entry, Spec
 from gemm_backends.checkpoint._source import open_source, split_config
-from gemm_backends.nn._state import read_activations, read_bound
+from gemm_backends.nn._state import read_activations, read_bound, read_length
 
 _INPUT_SCALES = ("input_scale", "activation_scale", "scale_input", "qscale_act")
 _FOUR_BIT_SCALES = {"mxfp4": (torch.uint8, E8M0), "nvfp4": (E4M3,)}
@@ -243,7 +243,7 @@ class Checkpoint(Mapping[str, Tensor | ScaledTensor]):
             raise self.error(key, f"is NVFP4 but has no global scale; wanted {' or '.join(names)}")
         if scheme.four_bit and not input_scale and (scheme.four_bit_inputs == "nvfp4" or scheme.weight_only):
             input_scale = self._take_global(key, INPUT_GLOBAL_SCALES)
-        data = self.entries[key] = _in_elements(data, scheme)
+        data = self.entries[key] = self._with_length(key, _in_elements(data, scheme))
         if step := next((beside(key, name) for name in _OTHER_STEPS if beside(key, name) in self.plain), None):
             raise self.error(step, f"is a step that we cannot apply, and {key} is wrong without it")
         weight = Weight(data, scale, self._with_settings(key, scheme), global_scale)
@@ -265,6 +265,19 @@ class Checkpoint(Mapping[str, Tensor | ScaledTensor]):
             name = self.input_scales[key] = beside(key, "input_scale")
             self.plain[name] = self.entries[name] = input_scale
         self.weights[key] = weight
+
+    def _with_length(self, key: str, data: Entry) -> Entry:
+        """A layer's state dict says so if the last nibble of each row is spare."""
+        if data.spec.dtype != E2M1 or not (entry := self._take([f"{key}_length"])):
+            return data
+        *leading, nibbles = data.spec.shape
+        try:
+            length = read_length(entry.where, entry.load())
+        except ValueError as error:
+            raise CheckpointError(str(error)) from None
+        if length not in (max(nibbles - 1, 0), nibbles):
+            raise CheckpointError(f"{entry.where} is {length}; wanted {nibbles - 1} or {nibbles}, as {key} has")
+        return data._replace(spec=Spec(E2M1, (*leading, length)))
 
     def _leaves_inputs_open(self, key: str, scheme: Scheme) -> bool:
         """Whether the weight is plain NVFP4, and neither a config nor a state dict's entry names its activations."""

@@ -101,6 +101,7 @@ def as_pieces(model: Module, state: Mapping[str, Any]) -> dict[str, Tensor]:
             if (scale := plain(state.pop(f"{key}_scale", None))) is None:
                 raise ValueError(f"{key} has no {leaf}_scale")
             whole, length = plain(state.pop(f"{key}_scale_2", None)), weight.scaled._stored.length
+            state.pop(f"{key}_length", None)
             scaled = ScaledTensor(plain(entry), scale, weight.block, global_scale=whole, length=length)
             static = state.get(f"{prefix}input_scale")
             if not isinstance(layer, torch.nn.Linear):  # whose rows may be copied, for which a GPU may have no room

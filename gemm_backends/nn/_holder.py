@@ -91,6 +91,8 @@ class WeightHolder(torch.nn.Module):
             codes.scaled_by = _state.ScaledBy(scales, weight.block, data.dtype, weight.scaled._stored.length)
             if _passes_for_another(weight.block, weight.shape):
                 destination[f"{prefix}{name}_block"] = _state.activations_entry(weight.block)
+            if (length := weight.scaled._stored.length) and length % 2:  # which the packed codes do not show
+                destination[f"{prefix}{name}_length"] = _state.length_entry(length)
         with self._without_weights():
             super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.activations != "auto":
@@ -126,12 +128,13 @@ class WeightHolder(torch.nn.Module):
                 )
                 if data is not None or scale is not None or whole is not None:
                     _check_block(f"{prefix}{name}_block", state_dict, present)
+                    _check_length(f"{prefix}{name}_length", state_dict, present)
                     loaded[name] = as_ocp(_loaded_weight(prefix + name, data, scale, whole, present))
             settings = self._read_settings(state_dict, prefix)
         except (TypeError, ValueError) as error:
             error_msgs.append(str(error))
             return
-        ends = (*_state.SUFFIXES.values(), "_block")
+        ends = (*_state.SUFFIXES.values(), "_block", "_length")
         own_keys = (*(name + end for name in self._WEIGHTS for end in ends), *self._SETTINGS)
         others = {key: value for key, value in state_dict.items() if key.removeprefix(prefix) not in own_keys}
         with self._without_weights():
@@ -184,6 +187,11 @@ def _check_block(key: str, state_dict: Mapping[str, Any], present: QuantizedWeig
         raise ValueError(
             f"{key} is {block_name(block)}, and the layer's is {block_name(present.block)}; wanted the same"
         )
+
+
+def _check_length(key: str, state_dict: Mapping[str, Any], present: QuantizedWeight) -> None:
+    if state_dict.get(key) is not None and (length := _state.read_length(key, state_dict[key])) != present.shape[-1]:
+        raise ValueError(f"{key} is {length}, and the layer's rows have {present.shape[-1]} elements; wanted the same")
 
 
 def _scale_parts(weight: QuantizedWeight) -> tuple[str, ...]:

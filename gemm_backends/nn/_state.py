@@ -194,6 +194,17 @@ def read_activations(name: str, entry: Any) -> Scaling:
     return next((scaling for scaling, own in SCALINGS.items() if own == block), block)
 
 
+def length_entry(length: int) -> Tensor:
+    return torch.tensor(length, dtype=torch.int64, device="cpu").as_subclass(_Optional)
+
+
+def read_length(name: str, entry: Any) -> int:
+    check_tensor(name, entry)
+    if entry.shape != () or entry.dtype != torch.int64 or entry.is_meta:
+        raise ValueError(f"{name} is {entry.dtype} of shape {tuple(entry.shape)}; wanted one int64")
+    return int(entry)
+
+
 def bound_entry(bound: float) -> Tensor:
     return torch.tensor(bound, dtype=torch.float64, device="cpu").as_subclass(_Optional)
 

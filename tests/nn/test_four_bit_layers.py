@@ -107,3 +107,20 @@ def test_training_in_four_bits_raises(name):
         with pytest.raises(ValueError, match="four bits are for inference only"):
             attempt()
     assert type(model) is torch.nn.Linear
+
+
+@each_format
+@pytest.mark.parametrize(("save", "file"), [(save_file, "model.safetensors"), (torch.save, "state.pt")])
+def test_a_state_dict_keeps_an_odd_length(tmp_path, name, save, file):
+    layer, longer = (QuantizedLinear(k, 24, recipe=name) for k in (75, 76))
+    save(layer.state_dict(), tmp_path / file)
+    found = gb.checkpoint.read(tmp_path / file)
+    assert set(found) == {"weight", "bias"}
+    assert_same(values(found["weight"]), values(layer.weight.scaled))
+    loaded = gb.checkpoint.load_into(torch.nn.Linear(75, 24), tmp_path / file)
+    assert_same(values(loaded.weight.scaled), values(layer.weight.scaled))
+    with pytest.raises(RuntimeError, match="weight_length is 75, and the layer's rows have 76"):
+        longer.load_state_dict(layer.state_dict())
+    save(layer.state_dict() | {"weight_length": torch.tensor(70)}, tmp_path / file)
+    with pytest.raises(gb.CheckpointError, match="weight_length is 70; wanted 75 or 76"):
+        gb.checkpoint.read(tmp_path / file)
