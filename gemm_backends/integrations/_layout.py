@@ -17,7 +17,7 @@ from torch.nn.modules import module as hooks
 from gemm_backends.checkpoint._layers import Layout, Place, by_names
 from gemm_backends.checkpoint._safetensors import Spec
 from gemm_backends.nn import Linear, QuantizedLinear
-from gemm_backends.nn._policy import roles_in
+from gemm_backends.nn._policy import is_plain_linear, roles_in
 
 _MAX_DEPTH = 10_000  # layers
 _SPARE_PARTS, _PARTS_PER_TENSOR = 10_000, 10  # modules, parameters and buffers
@@ -49,7 +49,7 @@ def places_in(model: Module) -> dict[str, Place]:
             place.barred = f"it belongs to a module of type {kind.__name__}"
         elif uses[id(parameter)] > 1:
             place.barred = "its weight is tied to another module's"
-        elif kind not in (torch.nn.Linear, Linear, QuantizedLinear):
+        elif not (is_plain_linear(kind) or kind in (Linear, QuantizedLinear)):
             place.wide = place.wide or f"it is a {kind.__name__}, which may do more than torch.nn.Linear"
     return found
 

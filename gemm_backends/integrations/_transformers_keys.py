@@ -181,8 +181,9 @@ def _unswapped(model: Any, modules: Mapping[str, Any], place: Place) -> Obstacle
     layer = modules[place.module]
     if not should_convert_module(place.module, list(model._keep_in_fp32_modules or ())):
         return Obstacle("on a GPU, transformers' fp8 loader keeps it in float32", silent=True)
-    if not place.stack and type(layer) not in (torch.nn.Linear, Linear, QuantizedLinear):
-        return Obstacle(f"on a GPU, transformers' fp8 loader does not replace a {type(layer).__name__}", silent=True)
+    built = vars(layer).get("_plain_class", type(layer))
+    if not place.stack and built not in (torch.nn.Linear, Linear, QuantizedLinear):
+        return Obstacle(f"on a GPU, transformers' fp8 loader does not replace a {built.__name__}", silent=True)
     parent, _, leaf = place.module.rpartition(".")
     kind: Any = type(modules[parent])
     if leaf in _weights_read(kind):

@@ -17,8 +17,8 @@ from gemm_backends.nn._checks import check_model, checked_activations, checked_b
 from gemm_backends.nn._experts import STACKS
 from gemm_backends.nn._holder import WeightHolder, quantised, weight_format
 from gemm_backends.nn._linear import Linear
-from gemm_backends.nn._policy import convertible_layers, matching, roles_in
-from gemm_backends.nn._quantized import make_quantized, takes_same_scale
+from gemm_backends.nn._policy import convertible_layers, is_plain_linear, matching, roles_in
+from gemm_backends.nn._quantized import change_class, make_quantized, takes_same_scale
 from gemm_backends.nn._stored_choice import follow_stored_choice
 
 _M = TypeVar("_M", bound=Module)
@@ -86,7 +86,7 @@ def convert(
     else:
         for layer in layers:
             if isinstance(layer, torch.nn.Linear):
-                layer.__class__ = Linear
+                change_class(layer, Linear)
                 layer.recipe = recipe  # type: ignore[assignment]
             else:
                 _hosted.make_trained(layer, recipe)
@@ -165,8 +165,8 @@ def choose(
         elif reason := _refusal(layer, inference):
             skipped[layer] = reason
     # One that was converted for training stays so.
-    kinds = (torch.nn.Linear, Linear) if inference else (torch.nn.Linear,)
-    roles = {layer: role for layer, role in roles.items() if layer not in skipped and type(layer) in kinds}
+    wide = {layer for layer in roles if is_plain_linear(type(layer)) or (inference and type(layer) is Linear)}
+    roles = {layer: role for layer, role in roles.items() if layer not in skipped and layer in wide}
     tied = _tied_to_others(names, set(layers) - skipped.keys(), roles) if inference else {}
     skipped |= roles | tied
     converted = tuple(names[layer] for layer in layers if layer not in skipped)
@@ -202,7 +202,7 @@ def _patterns(only: Patterns) -> list[str]:
 def _refusal(layer: Module, inference: bool) -> str | None:
     if not isinstance(layer, torch.nn.Linear):
         return _hosted.refusal(layer, inference)
-    if type(layer) not in (torch.nn.Linear, Linear):
+    if not (is_plain_linear(type(layer)) or type(layer) is Linear):
         return f"it is a {type(layer).__name__}, which may do more than torch.nn.Linear"
     if "forward" in vars(layer):
         return "its forward has been replaced"

@@ -16,6 +16,7 @@ _HEADS = re.compile(r"(\w+_)?lm_heads?|head|(\w+_)?classifier|score|qa_outputs|s
 _ROUTERS = re.compile(r"(\w+_)?router(_\w+)?|\w*expert_gate")
 EMBEDDERS = re.compile(r"\w*embed\w*|\w*emb", re.IGNORECASE)
 _BLOCK = re.compile(r"^(.*\.)?\d+\.(?=\D)")  # as "model.layers.3."
+_FALCON = "transformers.models.falcon.modeling_falcon.FalconLinear"
 _NUMBERED = re.compile(r"(^|\.)\d+(\.|$)")
 
 
@@ -41,6 +42,11 @@ def roles(layers: Mapping[str, Sequence[int]], names: Iterable[str], vocabularie
         scoring = [name for name, (n, k) in layers.items() if n in vocabularies and n != k]
         found |= dict.fromkeys([name for name in scoring if name == last or not _NUMBERED.search(name)][-1:], HEAD)
     return found
+
+
+def is_plain_linear(kind: type) -> bool:
+    """Whether the class does what `torch.nn.Linear` does, and no more. Falcon's only adds the bias in a second step."""
+    return kind is torch.nn.Linear or f"{kind.__module__}.{kind.__name__}" == _FALCON
 
 
 def linear_layers(model: Module) -> dict[str, Any]:

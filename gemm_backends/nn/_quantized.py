@@ -16,6 +16,7 @@ from gemm_backends.nn import _hosts, _state
 from gemm_backends.nn._checks import autocast_dtype, backend_repr, checked_activations, checked_backend, checked_recipe
 from gemm_backends.nn._held import HeldWeight, Move, moved
 from gemm_backends.nn._holder import WeightHolder, quantized_weight, scale_entry, shown_dtype
+from gemm_backends.nn._policy import is_plain_linear
 from gemm_backends.nn._weight import QuantizedWeight, parameter
 
 _WITH_STATIC_SCALE = ("auto", "tensorwise", SCALINGS["tensorwise"], "nvfp4")  # values of `activations`
@@ -228,18 +229,25 @@ def takes_same_scale(activations: Scaling, others: Scaling) -> bool:
     return activations in _WITH_STATIC_SCALE and (activations == "nvfp4") == (others == "nvfp4")
 
 
+def change_class(layer: Any, ours: type) -> None:
+    """Remembers a host's own subclass, which its loaders may treat differently, and `make_plain` gives back."""
+    if type(layer) is not torch.nn.Linear and is_plain_linear(type(layer)):
+        layer._plain_class = type(layer)
+    layer.__class__ = ours
+
+
 def make_quantized(layer: Any, weight: QuantizedWeight, activations: Scaling) -> None:
     """Changes a linear layer of any of the three classes in place."""
     layer._parameters.pop("weight", None)
     vars(layer).pop("recipe", None)
     layer.requires_grad_(False)
-    layer.__class__ = QuantizedLinear
+    change_class(layer, QuantizedLinear)
     layer._hold(weight, activations)
 
 
 def make_plain(layer: Any, weight: torch.nn.Parameter) -> None:
     """Changes a linear layer of any of the three classes in place."""
-    layer.__class__ = torch.nn.Linear
+    layer.__class__ = vars(layer).pop("_plain_class", torch.nn.Linear)
     layer.weight = weight
     for name in ("recipe", "backend", "activations", "_input_scale", "input_scale_ub"):
         vars(layer).pop(name, None)

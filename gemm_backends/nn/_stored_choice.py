@@ -12,7 +12,7 @@ from gemm_backends._formats.encodings import CODE_DTYPES, E2M1, WIDE_DTYPES
 from gemm_backends._formats.tensor import ScaledTensor
 from gemm_backends.nn import _hosted
 from gemm_backends.nn._experts import STACKS
-from gemm_backends.nn._policy import linear_layers, roles_in
+from gemm_backends.nn._policy import is_plain_linear, linear_layers, roles_in
 from gemm_backends.nn._quantized import QuantizedLinear, make_plain, make_quantized
 from gemm_backends.nn._quantized_experts import QuantizedExperts
 from gemm_backends.nn._state import Codes, Entry, plain
@@ -48,7 +48,7 @@ def _take_stored_forms(model: Module, state: Mapping[str, Any], prefix: str, *_:
     blocks = [layer.weight.block for layer in layers.values() if isinstance(layer, QuantizedLinear)]
     if not (coded and blocks):
         return
-    now_wide = [name for name in coded if type(layers[name]) is torch.nn.Linear]
+    now_wide = [name for name in coded if is_plain_linear(type(layers[name]))]
     for name in roles_in(model).keys() & now_wide if now_wide else ():
         try:
             _quantise(

@@ -36,6 +36,7 @@ def wide_twin(model, folder):
         ("gemma3", "rowwise"),
         ("gpt_neox", "tensorwise"),
         ("t5", "blockwise"),
+        ("falcon", "rowwise"),  # whose layers are of a subclass
         ("qwen3_moe", "blockwise"),  # whose gate and up end within a block
         ("mixtral", "tensorwise"),
         ("mixtral", "mxfp8"),
@@ -191,3 +192,15 @@ def test_saving_a_models_config_leaves_its_folder_whole(tmp_path, load, name):
     model.config.save_pretrained(tmp_path)
     load(tmp_path).config.save_pretrained(tmp_path)
     assert_same_state(load(tmp_path), model)
+
+
+def test_falcons_own_layers_are_remembered(tmp_path, command):
+    """transformers' fp8 loader would leave them as they are, with codes for values."""
+    model = saved("falcon", tmp_path / "wide")
+    classes = list(map(type, model.modules()))
+    gb.nn.convert(gb.nn.convert(model, "blockwise"), "blockwise", inference=True).save_pretrained(tmp_path / "saved")
+    assert command(f"convert {tmp_path / 'wide'} {tmp_path / 'converted'} --recipe blockwise")[0] == 0
+    for folder in ("saved", "converted"):
+        config = json.loads((tmp_path / folder / "config.json").read_text())
+        assert config["quantization_config"]["quant_method"] == "compressed-tensors"
+    assert list(map(type, gb.nn.dequantize(model).modules())) == classes

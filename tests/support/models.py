@@ -50,6 +50,10 @@ _ALL_ACTIVE = {"hidden_size": 128, "head_dim": 64, "num_local_experts": 3, "num_
 # For the hosts' tests alone.
 MORE_MODELS = {
     "qwen3": ("Qwen3ForCausalLM", _ONE | {"head_dim": 64, "tie_word_embeddings": True}),
+    "falcon": (
+        "FalconForCausalLM",
+        {"vocab_size": 96, "hidden_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2, "bias": True},
+    ),
     "mixtral": ("MixtralForCausalLM", _ONE | _ALL_ACTIVE | {"intermediate_size": 128}),
     "gpt_oss": ("GptOssForCausalLM", _ONE | _ALL_ACTIVE | {"intermediate_size": 192, "initializer_range": 0.05}),
 }
