@@ -40,6 +40,7 @@ MODULES = {
     "in_transformers": ("load_memory", "moe_model"),
     "in_torchtitan": ("titan_training",),
     "host_time": ("host", "host_training", "first_calls"),
+    "first_minute": ("new_counts", "empty_cache", "after_warmup"),
     "routes": ("routes", "sustained"),
     "models": ("converted_model", "converted_books", "training_example"),
     "convert": ("convert", "convert_layer"),

@@ -18,10 +18,10 @@ from gemm_backends._ops.prepare import prepare
 from gemm_backends._ops.quantize import quantize
 from gemm_backends._ops.scaled_mm import scaled_mm
 from gemm_backends._ops.scales import pad_scales, unpad_scales
-from gemm_backends._ops.warmup import warmup
 from gemm_backends._spec.errors import CheckpointError, LimitsError, UnsupportedError
 from gemm_backends._spec.plan import Plan
 from gemm_backends._tools.tune import tune
+from gemm_backends.nn._warmup import warmup
 
 __all__ = [
     "CheckpointError",

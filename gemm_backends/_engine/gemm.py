@@ -13,19 +13,20 @@ from gemm_backends._casts.finish import quantisation_of
 from gemm_backends._casts.quantiser import empty_result
 from gemm_backends._engine import executor, known_answer, registry, tuning, unpacking
 from gemm_backends._engine.matrices import Side, describe_scales, shaped_as
-from gemm_backends._engine.planner import EMPTY, make_plan, plan_like
+from gemm_backends._engine.planner import make_plan, plan_like
+from gemm_backends._engine.ranges import Ranges
 from gemm_backends._formats.encodings import in_family
 from gemm_backends._formats.format import Format
 from gemm_backends._formats.stored import Stored
 from gemm_backends._formats.views import can_view, overlaps_itself, span_bytes
-from gemm_backends._runtime import vendor
+from gemm_backends._runtime import compiling, vendor
 from gemm_backends._runtime.cache import Bound, Cache
 from gemm_backends._spec import rows
 from gemm_backends._spec.device import Device
 from gemm_backends._spec.errors import NotWhileCapturing, UnsupportedError
 from gemm_backends._spec.plan import Plan
 from gemm_backends._spec.problem import Epilogue, Gate, Kind, Matrix, Precision, Problem, Route
-from gemm_backends.backends import Backend, Kernel
+from gemm_backends.backends import Kernel
 from gemm_backends.backends._offsets import check_offsets, fill_nan_if_bad
 
 # run(a, a_scale, b, b_scale, bias, out, named) takes tensors as the caller holds them. It returns the output,
@@ -35,8 +36,6 @@ Run = Callable[..., Any]
 # Why a route that was offered could not be bound, by (problem, device, backend, route).
 _refusals: Cache[str] = Cache()
 _warned: Cache[bool] = Cache()
-# With the backends that each was chosen among.
-_shared_plans: Cache[tuple[Mapping[str, Backend], Plan]] = Cache()
 
 _WIDENED_FNUZ = (
     "FNUZ may hold codes with no OCP twin, so this runs at the BF16 rate or below. `prepare` converts a weight that "
@@ -119,8 +118,9 @@ class Gemm:
         self.tuned_rows = tuning.tuned_rows(device, problem.n, problem.k)
         if problem.m in self.tuned_rows and kind in ("dense", "grouped"):
             self.tuned = tuning.lookup(device, problem)
-        self.shares_plan = rows.has_ranges(problem) and problem.m not in self.tuned_rows
-        self.planned_rows = (planned_rows or rows.planned_rows(problem.m)) if self.shares_plan else problem.m
+        shares_plan = rows.has_ranges(problem) and problem.m not in self.tuned_rows
+        self.ranges = Ranges(problem, device, backend, out is None) if shares_plan else None
+        self.planned_rows = (planned_rows or rows.planned_rows(problem.m)) if shares_plan else problem.m
 
     def plan(self, failure: Callable[[str, Route], str | None] | None = None) -> Plan:
         """Passes over the routes that have a `failure`: by default, those known to have failed."""
@@ -128,7 +128,7 @@ class Gemm:
         if self.backend is not None and self.backend not in backends:
             raise ValueError(f"backend is {self.backend!r}; wanted one of {list(backends)}")
         failure, owns_out = failure or self._known_failure, not self.out_given
-        shared, plan = self._shared_plan(backends), None
+        shared, plan = self.ranges.plan(self.planned_rows) if self.ranges else None, None
         if shared and not failure(shared.backend, shared.route):
             is_own = self.planned_rows == self.problem.m
             plan = (
@@ -149,25 +149,6 @@ class Gemm:
         seconds = plan.seconds + unpacking.seconds(elements, self.unpacks, self.device)
         return dataclasses.replace(plan, seconds=seconds, notes=notes, remarks=plan.remarks + remarks)
 
-    def _shared_plan(self, backends: Mapping[str, Backend]) -> Plan | None:
-        """That of the planned rows, whatever has failed."""
-        if not self.shares_plan:
-            return None
-        problem = (
-            self.problem if self.planned_rows == self.problem.m else rows.with_rows(self.problem, self.planned_rows)
-        )
-        key = (problem, self.device, self.backend, self.out_given)
-        among, plan = _shared_plans.entries.get(key, (None, None))
-        if among is backends:
-            return plan
-        try:
-            plan = make_plan(problem, self.device, backends, pinned=self.backend, owns_out=not self.out_given)
-        except UnsupportedError:
-            return None
-        if hasattr(backends[plan.backend], "bind_rows") and plan.route is not EMPTY:
-            plan = dataclasses.replace(plan, route=dataclasses.replace(plan.route, planned_rows=problem.m))
-        return _shared_plans.put(key, (backends, plan))[1]
-
     def _known_failure(self, backend: str, route: Route) -> str | None:
         refusal = _refusals.entries.get((self.problem, self.device, backend, route.name))
         return refusal or known_answer.failure(self.device, backend, route)
@@ -186,7 +167,8 @@ class Gemm:
             plan = revise(self.plan(lambda backend, route: failures.get((backend, route.name))))
             route = (plan.backend, plan.route.name)
             try:
-                run = self.bind_plan(plan, device)
+                with compiling.alongside(self.ranges.likely_binds(device) if self.ranges else None):
+                    run = self.bind_plan(plan, device)
                 break
             except NotWhileCapturing as error:
                 failures[route], lasting = str(error), False

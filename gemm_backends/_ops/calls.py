@@ -1,5 +1,6 @@
 """The one cache of bound plans. A key starts with a name for its kind of call, and holds all that the plan rests on."""
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gemm_backends._formats.stored import MAX_ALIGNMENT_BYTES, signature, token_of
+from gemm_backends._runtime import compiling
 from gemm_backends._runtime.cache import Bound, Cache
 from gemm_backends._spec.errors import UnsupportedError
 from gemm_backends._spec.rows import planned_rows
@@ -17,6 +19,10 @@ _plans: Cache[Callable[..., Any]] = Cache()
 _find = _plans.entries.get
 # Each plan's `resize`, by a key like a plan's that has a range of rows in the place of their number.
 _ranges: Cache[Callable[..., Any]] = Cache()
+# The keys of the plans that those made. Few are kept: they are cheap to make again, and as a heap grows Python stops to
+# search all of it for garbage, which takes tenths of a second.
+_resized: deque[object] = deque()
+_MOST_RESIZED = 256
 
 # By a weight's token: torch's own test for a tensor like the last `out` beside such a weight, and that one's token.
 _last_outs: Cache[tuple[Callable[[Tensor], bool], object]] = Cache()
@@ -57,7 +63,7 @@ def in_range(tensor: Tensor) -> tuple[object, ...] | None:
             if stride != rows * step or not length:
                 return None
             rows *= length
-    layout = (planned_rows(rows), shape[-1], step, len(shape), len(shape) < 2 or rows == shape[-2])
+    layout = (planned_rows(rows), shape[-1], step, len(shape) > 1)
     return type(tensor), tensor.dtype, layout, tensor.device, tensor.is_neg(), tensor.data_ptr() % MAX_ALIGNMENT_BYTES
 
 
@@ -74,12 +80,19 @@ def replay_resized(key: object, range_key: object, example: object, arguments: t
         return None
     if resize is None or (run := resize(example)) is None:
         return None
-    _plans.put(key, run)
-    return replay(key, arguments)
+    if not compiling.is_incomplete():
+        _plans.put(key, run)
+        _resized.append(key)
+        if len(_resized) > _MOST_RESIZED:
+            _plans.drop(_resized.popleft())
+    try:
+        return run(*arguments)
+    except UnsupportedError:
+        return None
 
 
 def remember(key: object, bound: Bound[_Run], range_key: object = None) -> _Run:
-    if bound.lasting and key is not None:
+    if bound.lasting and key is not None and not compiling.is_incomplete():
         _plans.put(key, bound.run)
         if range_key and bound.resize:
             _ranges.put(range_key, bound.resize)

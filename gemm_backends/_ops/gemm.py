@@ -113,7 +113,8 @@ def _in_range(a: Stored) -> object:
             return None
     elif not (by_rows := a.block == (WHOLE, WHOLE) and scale.numel() == 1):
         return None
-    return rows, a.block, by_rows, type(scale), scale.dtype, scale.is_neg(), scale.data_ptr() % MAX_ALIGNMENT_BYTES
+    scales = (by_rows, type(scale), scale.dtype, scale.is_neg(), scale.data_ptr() % MAX_ALIGNMENT_BYTES)
+    return rows, len(leading), a.block, scales
 
 
 def describe_gemm(

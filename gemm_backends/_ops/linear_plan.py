@@ -75,7 +75,8 @@ class LinearPlan:
             return vendor.on_device(x.device, _quantising(quantise, multiply, self.stacks, not device.is_gpu))
 
         def resize(x: Tensor) -> Run | None:
-            multiply = bound.resize and bound.resize(x.shape[:-1])
+            is_alike = how is None or how.source == "static" or _stacks(x, how)
+            multiply = bound.resize(x.shape[:-1]) if bound.resize and is_alike else None
             return multiply and behind_quantiser(multiply, x)
 
         bound = self.gemm.bind(x.device, revise, self.resizable)
@@ -140,6 +141,10 @@ def _quantising(quantise: Quantise, multiply: Run, stacks: bool, sees_values: bo
     return run
 
 
+def _stacks(x: Tensor, how: Quantisation) -> bool:
+    return how.block[0] == 1 or x.shape[:-2].numel() == 1
+
+
 def _starts_early(plan: Plan) -> bool:
     return plan.route.starts_early and runs_by_address(plan)
 
@@ -193,8 +198,7 @@ def plan_linear(
         scale_dtype = scale_dtype if input_scale is None else given_scale_dtype(input_scale)
         source = "measured" if input_scale is None else "static"
         how = Quantisation(block, in_family(dtype, device.facts.encodings), scale_dtype, source=source)  # type: ignore[arg-type]
-        one_scale = input_scale is not None and input_scale.numel() == 1
-        stacks = block[0] == 1 or x.shape[:-2].numel() == 1 or one_scale
+        stacks = _stacks(x, how) or (input_scale is not None and input_scale.numel() == 1)
         # Planned on just what `quantize` would return, so that the result has the bits of `matmul`'s.
         data, scale = empty_result((x.shape[:-1].numel(), x.shape[-1]) if stacks else x.shape, how, device, "meta")
         gemm = Gemm(Side.of(data, scale, block), weight, flipped, output, precision, backend, device)

@@ -1,4 +1,4 @@
-"""`warmup`: the first-use work, done at a time of the caller's choice."""
+"""The part of `warmup` that needs no model."""
 
 import contextlib
 import itertools
@@ -16,7 +16,7 @@ from gemm_backends._formats.format import FOUR_BIT_FORMATS, Format
 from gemm_backends._ops.quantize import quantize_native
 from gemm_backends._ops.quantize_both import quantize_both
 from gemm_backends._runtime import vendor
-from gemm_backends._runtime.probe import describe, resolve
+from gemm_backends._runtime.probe import describe
 from gemm_backends._spec.device import Device
 from gemm_backends._spec.errors import UnsupportedError
 from gemm_backends._spec.limits.schema import Version
@@ -27,12 +27,8 @@ from gemm_backends._spec.problem import Matrix, Operand, Problem
 _HEIGHTS = ((16, None), (32, 1), (64, None), (4096, None))
 
 
-def warmup(device: torch.device | str | int | None = None) -> None:
-    """Does what a graph capture forbids: makes the vendor library's handles, and checks untried routes and kernels.
-
-    That may synchronise. Kernels are still compiled when a product first needs them, which a capture allows.
-    """
-    real = resolve(device)
+def warm_device(real: torch.device) -> None:
+    """Makes the vendor library's handles, and checks untried routes and kernels. That may synchronise."""
     description, backends = describe(real), registry.backends()
     with vendor.selected(real):
         if vendor.capturing(real):

@@ -45,6 +45,10 @@ class Cache(Generic[_V]):
             self.entries[key] = value
         return value
 
+    def drop(self, key: Any) -> None:
+        with self._lock:
+            self.entries.pop(key, None)
+
     def clear(self) -> None:
         with self._lock:
             self.entries.clear()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from gemm_backends._runtime import nvrtc
+from gemm_backends._runtime import compiling, nvrtc
 from gemm_backends._runtime.arguments import Layout, Place, Struct
 from gemm_backends._runtime.counts import Recording
 from gemm_backends._runtime.cuda_source import Source
@@ -67,23 +67,15 @@ def for_any_rows(describe: Callable[[int], Described], rows: int) -> Callable[[i
     recording = Recording(rows)
     launches, scratch_bytes = describe(recording.count)  # type: ignore[arg-type]
     index, scratch = recording.index, recording.index(scratch_bytes)
-    parts = [
-        (
-            Function(source, name, int(threads), int(shared)),
-            index(ctas),
-            Layout(arguments).filler(recording),
-            index(cluster),
-        )
-        for (source, name, threads, shared), ctas, arguments, cluster in launches
-    ]
+    functions = [own._replace(threads=int(own.threads), shared_bytes=int(own.shared_bytes)) for own, *_ in launches]
+    parts = [(index(each.ctas), Layout(each.arguments).filler(recording), index(each.cluster)) for each in launches]
     replay = recording.replayer()
 
     def again(rows: int) -> Described:
         if (values := replay(rows)) is None:
             return describe(rows)
-        return [Launch(own, values[ctas], fill(values), values[size]) for own, ctas, fill, size in parts], values[
-            scratch
-        ]
+        own = zip(functions, parts, strict=True)
+        return [Launch(f, values[ctas], fill(values), values[size]) for f, (ctas, fill, size) in own], values[scratch]
 
     return again
 
@@ -92,12 +84,21 @@ def load(launches: Sequence[Launch], device: torch.device) -> Launcher:
     """Raises RuntimeError if a function cannot be compiled or loaded."""
     from gemm_backends._runtime import _native
 
-    def bound(launch: Launch) -> _native.Launch:
+    bound = []
+    for launch in launches:
         at = Layout(launch.arguments)
-        kernel = _loaded(launch.function, at.checks, device.index)
-        return _native.Launch(kernel, launch.ctas, launch.cluster, bytes(at.constants), at.pointers, at.tensor_maps)
+        try:
+            kernel = _loaded(launch.function, at.checks, device.index)
+        except compiling.Pending:  # the caller goes on binding, and so starts its other compilations
+            continue
+        bound.append(
+            _native.Launch(kernel, launch.ctas, launch.cluster, bytes(at.constants), at.pointers, at.tensor_maps)
+        )
+    return _native.Sequence(bound).run if len(bound) == len(launches) else _not_yet
 
-    return _native.Sequence([bound(launch) for launch in launches]).run
+
+def _not_yet(addresses: tuple[int, ...], stream: int) -> None:
+    raise compiling.Pending
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from gemm_backends._runtime import cuda_source
+from gemm_backends._runtime import compiling, cuda_source
 from gemm_backends._runtime.files import cache_folder, replace_file
 
 _OPTIONS = (
@@ -19,6 +19,8 @@ _OPTIONS = (
     b"--no-source-include",  # or it could read files that the cache's key does not cover
 )
 _DIGEST_BYTES = 32
+
+_unstored: dict[Path, bytes] = {}  # what the cache could not take
 
 
 @functools.cache
@@ -50,21 +52,32 @@ def unavailable() -> str | None:
     return version if isinstance(version, str) else None
 
 
+@functools.lru_cache(maxsize=16)
+def _digest(headers: tuple[tuple[str, str], ...]) -> bytes:
+    return hashlib.sha256(repr(headers).encode()).digest()
+
+
 def cubin(source: cuda_source.Source) -> bytes:
     """Raises RuntimeError if it does not compile. A damaged entry is replaced, and an unwritable cache ignored."""
     if reason := unavailable():
         raise RuntimeError(reason)
     text, headers = source.text, cuda_source.includable(source.file.parent)
-    name = hashlib.sha256(repr((text, headers, _OPTIONS, _version())).encode()).hexdigest()
+    name = hashlib.sha256(_digest(tuple(headers.items())) + repr((text, _OPTIONS, _version())).encode()).hexdigest()
     path = cache_folder() / "kernels" / name
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
             return stored[_DIGEST_BYTES:]
+    return _unstored.get(path) or compiling.compiled(name, functools.partial(_compile_into, path, text, headers))
+
+
+def _compile_into(path: Path, text: str, headers: Mapping[str, str]) -> bytes:
     code = _compile(text, headers)
-    with contextlib.suppress(OSError):
+    try:
         path.parent.mkdir(parents=True, exist_ok=True)
         replace_file(path, hashlib.sha256(code).digest() + code)
+    except OSError:
+        _unstored[path] = code
     return code
 
 

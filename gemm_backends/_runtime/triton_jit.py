@@ -6,12 +6,27 @@ from typing import Any
 
 import triton
 
+from gemm_backends._runtime import compiling
 from gemm_backends._spec.limits.loader import current_limits
 
 _lock = threading.Lock()
 
 
 def _compile(source: Any, *, target: Any, **options: Any) -> Any:
+    def whole() -> Any:
+        kernel = _translate(source, target, options)
+        if launcher := getattr(triton.runtime.driver.active, "launcher_cls", None):
+            launcher(kernel.src, kernel.metadata)  # which may build a C module, and keep it on disk
+        return kernel
+
+    if not compiling.is_batched():
+        return _translate(source, target, options)
+    return compiling.compiled(
+        (source.hash(), repr((target, options)), triton.runtime.driver.active.get_current_device()), whole
+    )
+
+
+def _translate(source: Any, target: Any, options: dict[str, Any]) -> Any:
     facts = current_limits().architectures.get(target.arch)
     if facts is None or facts.preloads_arguments:
         return triton.compile(source, target=target, **options)

@@ -20,7 +20,7 @@ from gemm_backends._ops.linear import linear
 from gemm_backends._ops.matmul import matmul
 from gemm_backends._ops.prepare import prepare
 from gemm_backends._ops.quantize import quantize
-from gemm_backends._ops.warmup import warmup
+from gemm_backends._ops.warmup import warm_device
 from gemm_backends._spec.device import Device
 from gemm_backends._spec.limits.schema import Version
 from gemm_backends._spec.problem import Problem
@@ -169,7 +169,7 @@ def _quantiser(scaling: str, dtype: torch.dtype, device: torch.device) -> tuple[
 def _captured(recipe: str, device: torch.device) -> tuple[Status, str]:
     scaling, weight_scaling = RECIPES[recipe]
     x, weight = _uneven(16, 640).to(device), quantize(_uneven(272, 640).to(device), weight_scaling)
-    warmup(device)
+    warm_device(device)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.Stream(device)):
         result = matmul(quantize(x, scaling), weight.T)

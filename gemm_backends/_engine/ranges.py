@@ -1,0 +1,69 @@
+"""The plans that ranges of row counts share, and the kernels that a product's other ranges will want."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+
+from gemm_backends._engine import registry
+from gemm_backends._engine.planner import EMPTY, make_plan
+from gemm_backends._runtime.cache import Cache
+from gemm_backends._runtime.compiling import Task
+from gemm_backends._spec import rows
+from gemm_backends._spec.device import Device
+from gemm_backends._spec.errors import UnsupportedError
+from gemm_backends._spec.plan import Plan
+from gemm_backends._spec.problem import Problem
+from gemm_backends.backends import Backend
+
+_LIKELY_ROWS = 8192
+
+_plans: Cache[tuple[Mapping[str, Backend], Plan]] = Cache()  # with the backends that each was chosen among
+_first_ranges: Cache[int] = Cache()  # by weight
+
+
+class Ranges(NamedTuple):
+    """A problem that `has_ranges`, at any number of rows."""
+
+    problem: Problem
+    device: Device
+    pinned: str | None
+    owns_out: bool
+
+    def plan(self, m: int) -> Plan | None:
+        """The best for `m` rows, whatever has failed or been tuned."""
+        problem, backends = (
+            self.problem if m == self.problem.m else rows.with_rows(self.problem, m),
+            registry.backends(),
+        )
+        among, plan = _plans.entries.get(key := (problem, *self[1:]), (None, None))
+        if among is backends:
+            return plan
+        try:
+            plan = make_plan(problem, self.device, backends, pinned=self.pinned, owns_out=self.owns_out)
+        except UnsupportedError:
+            return None
+        if hasattr(backends[plan.backend], "bind_rows") and plan.route is not EMPTY:
+            plan = dataclasses.replace(plan, route=dataclasses.replace(plan.route, planned_rows=m))
+        return _plans.put(key, (backends, plan))[1]
+
+    def likely_binds(self, device: torch.device) -> Iterator[Task] | None:
+        """For the other ranges, the larger ones first. None while the weight has met only one."""
+        key, top = (self.problem.b, self.device), rows.range_top(self.problem.m)
+        if (_first_ranges.entries.get(key) or _first_ranges.put(key, top)) == top:
+            return None
+        return self._binds(top, device)
+
+    def _binds(self, top: int, device: torch.device) -> Iterator[Task]:
+        tops = [own[-1] for own in rows.ranges(_LIKELY_ROWS)]
+        for own in sorted(tops, key=lambda own: (own < top, abs(own - top))):
+            for m in dict.fromkeys((rows.planned_rows(max(1, own - 1)), own)):
+                yield functools.partial(self._bind, m, device)
+
+    def _bind(self, m: int, device: torch.device) -> None:
+        if (plan := self.plan(m)) and plan.route.planned_rows:
+            with contextlib.suppress(UnsupportedError):
+                registry.backends()[plan.backend].bind(plan.route, plan.adapted, self.device, device)
