@@ -1,5 +1,6 @@
 """One GEMM, described once from example tensors, then planned and bound for every call like it."""
 
+import copy
 import dataclasses
 import math
 import warnings
@@ -15,6 +16,7 @@ from gemm_backends._engine import executor, known_answer, registry, tuning, unpa
 from gemm_backends._engine.matrices import Side, describe_scales, shaped_as
 from gemm_backends._engine.planner import make_plan, plan_like
 from gemm_backends._engine.ranges import Ranges
+from gemm_backends._engine.steps import operand_steps
 from gemm_backends._formats.encodings import in_family
 from gemm_backends._formats.format import Format
 from gemm_backends._formats.stored import Stored
@@ -129,7 +131,8 @@ class Gemm:
             raise ValueError(f"backend is {self.backend!r}; wanted one of {list(backends)}")
         failure, owns_out = failure or self._known_failure, not self.out_given
         shared, plan = self.ranges.plan(self.planned_rows) if self.ranges else None, None
-        if shared and not failure(shared.backend, shared.route):
+        shared = None if shared and failure(shared.backend, shared.route) else shared
+        if shared:
             is_own = self.planned_rows == self.problem.m
             plan = (
                 shared if is_own else plan_like(shared, self.problem, self.device, backends[shared.backend], owns_out)
@@ -146,7 +149,7 @@ class Gemm:
         notes += ("out: work on a contiguous copy",) * (self.out_given and not self.out_is_matrix)
         remarks = (_WIDENED_FNUZ,) * _widens_fnuz(plan, self.device)
         elements = self.planned_rows * self.problem.k, self.problem.b.data.bytes
-        seconds = plan.seconds + unpacking.seconds(elements, self.unpacks, self.device)
+        seconds = (shared or plan).seconds + unpacking.seconds(elements, self.unpacks, self.device)
         return dataclasses.replace(plan, seconds=seconds, notes=notes, remarks=plan.remarks + remarks)
 
     def _known_failure(self, backend: str, route: Route) -> str | None:
@@ -183,21 +186,37 @@ class Gemm:
         resize = self._resizer(plan, device) if resizable and lasting and not failures else None
         return Bound(vendor.on_device(device, run), lasting, resize)
 
+    def with_rows(self, leading: Sequence[int]) -> "Gemm | None":
+        """The product of tensors like these, with other `leading` axes. None unless those rows may share its plan."""
+        if self.ranges is None or (m := math.prod(leading)) in self.tuned_rows:
+            return None
+        other = copy.copy(self)
+        other.problem, other.out_shape = rows.with_rows(self.problem, m), (*leading, self.out_shape[-1])
+        other.ranges = self.ranges._replace(problem=other.problem)
+        return other
+
     def _resizer(self, plan: Plan, device: torch.device) -> Callable[[Sequence[int]], Run | None] | None:
         """For a plan that is one kernel, whose backend can bind it to other rows."""
-        is_direct = executor.runs_by_address(plan) and not self.a.copies and self.unpacks == (None, None)
-        if not (plan.route.planned_rows and plan.route.multiples[0] == 1 and is_direct) or self.problem.a.global_scale:
+        route, problem = plan.route, self.problem
+        is_direct = executor.runs_by_address(plan) and not (self.a.copies or plan.steps.taller_out)
+        if not (route.planned_rows and is_direct and self.unpacks == (None, None)) or problem.a.global_scale:
             return None
         backend: Any = registry.backends()[plan.backend]
-        kernel_for, width = backend.bind_rows(plan.route, plan.adapted, self.device, device), self.out_shape[-1]
+        kernel_for, width = backend.bind_rows(route, plan.adapted, self.device, device), self.out_shape[-1]
+
+        def needs_steps(m: int) -> bool:
+            if m % route.multiples[0] or not route.a_scales:
+                return m % route.multiples[0] > 0
+            a, shapes = rows.with_rows(problem, m).a, ((m, problem.k), (m, plan.adapted.k))
+            return operand_steps(a, *shapes, route, route.a_scales)[1] != plan.steps.a
 
         def resize(leading: Sequence[int]) -> Run | None:
-            if (m := math.prod(leading)) in self.tuned_rows:
+            if (m := math.prod(leading)) in self.tuned_rows or needs_steps(m):
                 return None
             kernel = executor.taking(kernel_for(m), plan)
             return vendor.on_device(device, self._runner(plan, kernel, device, (*leading, width)))
 
-        return resize
+        return vendor.on_device(device, resize)
 
     def bind_plan(self, plan: Plan, device: torch.device) -> Run:
         """Raises `UnsupportedError` if the plan has no kernel, or fails its check."""

@@ -64,6 +64,6 @@ class Ranges(NamedTuple):
                 yield functools.partial(self._bind, m, device)
 
     def _bind(self, m: int, device: torch.device) -> None:
-        if (plan := self.plan(m)) and plan.route.planned_rows:
+        if (plan := self.plan(m)) and plan.route.planned_rows and plan.backend not in self.device.libraries:
             with contextlib.suppress(UnsupportedError):
                 registry.backends()[plan.backend].bind(plan.route, plan.adapted, self.device, device)

@@ -67,9 +67,10 @@ def in_range(tensor: Tensor) -> tuple[object, ...] | None:
     return type(tensor), tensor.dtype, layout, tensor.device, tensor.is_neg(), tensor.data_ptr() % MAX_ALIGNMENT_BYTES
 
 
-def out_in_range(out: Tensor | None, leading: torch.Size) -> object:
-    """`in_range` of an output that must have these `leading` axes."""
-    return out is None or (out.shape[:-1] == leading and in_range(out))
+def range_key(name: object, x: Tensor, out: Tensor | None, others: object) -> object:
+    """Of a call on the rows of `x`, whose `others` do not depend on their number. None if it has none."""
+    rows, target = in_range(x), out is None or (out.shape[:-1] == x.shape[:-1] and in_range(out))
+    return (name, rows, target, others) if rows and target else None
 
 
 def replay_resized(key: object, range_key: object, example: object, arguments: tuple[Any, ...]) -> Any:
@@ -78,14 +79,14 @@ def replay_resized(key: object, range_key: object, example: object, arguments: t
         resize = _ranges.entries.get(range_key)
     except TypeError:
         return None
-    if resize is None or (run := resize(example)) is None:
-        return None
-    if not compiling.is_incomplete():
-        _plans.put(key, run)
-        _resized.append(key)
-        if len(_resized) > _MOST_RESIZED:
-            _plans.drop(_resized.popleft())
     try:
+        if resize is None or (run := resize(example)) is None:
+            return None
+        if not compiling.is_incomplete():
+            _plans.put(key, run)
+            _resized.append(key)
+            if len(_resized) > _MOST_RESIZED:
+                _plans.drop(_resized.popleft())
         return run(*arguments)
     except UnsupportedError:
         return None

@@ -64,10 +64,9 @@ def gemm(check: Callable[..., Output], a: Any, b: Any, bias: Any, offsets: Any, 
             arguments = (left.data, left.scale, right.data, right.scale, bias, out, named)
             if (result := replay(key, arguments)) is not None:
                 return result
-            leading = left.like.shape[:-1]
-            if not a._transposed and (rows := _in_range(left)) and (target := calls.out_in_range(out, leading)):
-                range_key = (check, rows, target, key[3:])
-                if (result := calls.replay_resized(key, range_key, leading, arguments)) is not None:
+            if not a._transposed and (scales := _scales_in_range(left)):
+                range_key = calls.range_key(check, left.data, out, (scales, key[3:]))
+                if (result := calls.replay_resized(key, range_key, left.data.shape[:-1], arguments)) is not None:
                     return result
     if any_foreign(bias, offsets, out):
         with borrowed(bias=bias, offsets=offsets, out=out) as own:
@@ -102,10 +101,10 @@ def gemm(check: Callable[..., Output], a: Any, b: Any, bias: Any, offsets: Any, 
     return out
 
 
-def _in_range(a: Stored) -> object:
-    """`calls.in_range`, for a plain FP8 operand with one scale, or with dense scales for each row."""
+def _scales_in_range(a: Stored) -> object:
+    """Their part of a range's key, for a plain FP8 operand that has one scale, or dense ones for each row."""
     scale, leading = a.scale, a.like.shape[:-1]
-    if type(a) is not Stored or a.extent or a.length is not None or not (rows := calls.in_range(a.data)):
+    if type(a) is not Stored or a.extent or a.length is not None:
         return None
     if a.block[0] == 1 and scale.shape[:-1] == leading:
         by_rows = scale.is_contiguous()
@@ -114,7 +113,7 @@ def _in_range(a: Stored) -> object:
     elif not (by_rows := a.block == (WHOLE, WHOLE) and scale.numel() == 1):
         return None
     scales = (by_rows, type(scale), scale.dtype, scale.is_neg(), scale.data_ptr() % MAX_ALIGNMENT_BYTES)
-    return rows, len(leading), a.block, scales
+    return len(leading), a.block, scales
 
 
 def describe_gemm(
@@ -128,10 +127,18 @@ def describe_gemm(
 
 def _bind(a: Stored, a_flipped: bool, *rest: Any, resizable: bool = False) -> Bound[Run]:
     arguments: list[Any] = [*rest, describe(a.like.device)]
-    product = describe_gemm(a, a_flipped, *arguments)
-    return (
-        product.bind(a.like.device, resizable=resizable) if isinstance(product, Gemm) else product.bind(a.like.device)
-    )
+    product, device = describe_gemm(a, a_flipped, *arguments), a.like.device
+    if not (resizable and isinstance(product, Gemm)):
+        return product.bind(device)
+    bound = product.bind(device, resizable=True)
+
+    def resize(leading: Sequence[int]) -> Run | None:
+        if bound.resize and (run := bound.resize(leading)):
+            return run
+        again = (other := product.with_rows(leading)) and other.bind(device)
+        return again.run if again and again.lasting else None
+
+    return Bound(bound.run, bound.lasting, resize)
 
 
 def multiply(a: Stored, a_flipped: bool, b: Stored, b_flipped: bool, output: Output, *options: Any) -> Any:

@@ -112,10 +112,9 @@ def linear(
             arguments = (x, given, held.data, held.scale, bias, out, held.named)
             if (result := replay(key, arguments)) is not None:
                 return result
-            if (rows := calls.in_range(x)) and (target := calls.out_in_range(out, x.shape[:-1])):
-                range_key = ("linear", rows, target, key[3:])
-                if (result := calls.replay_resized(key, range_key, x, arguments)) is not None:
-                    return result
+            range_key = calls.range_key("linear", x, out, key[3:])
+            if (result := calls.replay_resized(key, range_key, x, arguments)) is not None:
+                return result
     if any_foreign(x, bias, input_scale, out):
         with borrowed(x=x, bias=bias, input_scale=input_scale, out=out) as own:
             options: dict[str, Any] = {"out_dtype": out_dtype, "precision": precision, "backend": backend}
@@ -276,13 +275,27 @@ def _run(
 ) -> Any:
     x, given, bias, block, name, gate, precision, backend, *arguments = shared
     (weight, flipped), mode = dispatch.weight_of(*arguments), name if block is None else (block[0], block[1])
-    tensors = (*map(signature, (x, given, bias, out)), weight.make_token())
-    output = Output(tuple(shape), dtype, bias, out, gate=gate, out_format=form)
-    return calls.run_cached(
-        ("linear operator", tensors, flipped, mode, *shape, dtype, gate, form, precision, backend),
-        (x, given, weight.data, weight.scale, bias, out, weight.named),
-        *(_bind, x, mode, given, weight, flipped, output, precision, backend),
+    tensors = (x, given, weight.data, weight.scale, bias, out, weight.named)
+    others = (
+        signature(given),
+        signature(bias),
+        weight.make_token(),
+        flipped,
+        mode,
+        dtype,
+        gate,
+        form,
+        precision,
+        backend,
     )
+    key = ("linear operator", signature(x), signature(out), *shape, others)
+    if (result := replay(key, tensors)) is not None:
+        return result
+    range_key = calls.range_key("linear operator", x, out, (shape[-1], others))
+    if (result := calls.replay_resized(key, range_key, x, tensors)) is not None:
+        return result
+    output = Output(tuple(shape), dtype, bias, out, gate=gate, out_format=form)
+    return calls.remember(key, _bind(x, mode, given, weight, flipped, output, precision, backend), range_key)(*tensors)
 
 
 def _run_into(out: Tensor, *shared: Any) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from gemm_backends._casts import four_bit
 from gemm_backends._casts.four_bit_torch import Packing
 from gemm_backends._casts.quantiser import Quantise, bind_quantiser, empty_result, quantiser_seconds
+from gemm_backends._casts.quantiser_for_rows import quantiser_for_rows
 from gemm_backends._casts.quantize_torch import Quantisation
 from gemm_backends._engine.executor import runs_by_address
 from gemm_backends._engine.gemm import Gemm, Output, Run
@@ -68,19 +69,36 @@ class LinearPlan:
             early = _starts_early(plan)
             return plan
 
-        def behind_quantiser(multiply: Run, x: Tensor) -> Run:
-            if how is None or fused:
-                return multiply
-            quantise = bind_quantiser(as_matrix(x) if self.stacks else x, how, device, into, early)
-            return vendor.on_device(x.device, _quantising(quantise, multiply, self.stacks, not device.is_gpu))
+        bound, place = self.gemm.bind(x.device, revise, self.resizable), x.device
+        is_one_kernel = how is None or fused is not None
+        in_cuda = None
+        if how and bound.resize and not (fused or into):
+            in_cuda = quantiser_for_rows(x, how, device, early)
+
+        def behind_quantiser(multiply: Run, x: Tensor, quantise: Quantise | None = None) -> Run:
+            assert how is not None
+            quantise = quantise or bind_quantiser(as_matrix(x) if self.stacks else x, how, device, into, early)
+            # Scales for each row ignore the leading axes, which then need not be merged in every call.
+            is_plain = how.source == "measured" and how.block[0] == 1 and x.dim() > 1 and views_as_matrix(x)
+            run = _measuring(quantise, multiply) if is_plain else _quantising(quantise, multiply, self.stacks, device)
+            return vendor.on_device(place, run)
 
         def resize(x: Tensor) -> Run | None:
-            is_alike = how is None or how.source == "static" or _stacks(x, how)
-            multiply = bound.resize(x.shape[:-1]) if bound.resize and is_alike else None
-            return multiply and behind_quantiser(multiply, x)
+            leading = x.shape[:-1]
+            if how and how.source == "measured" and not _stacks(x, how):
+                return None
+            if bound.resize and (is_one_kernel or not into) and (multiply := bound.resize(leading)):
+                return (
+                    multiply if is_one_kernel else behind_quantiser(multiply, x, in_cuda and in_cuda(leading.numel()))
+                )
+            if (gemm := self.gemm.with_rows(leading)) is None:
+                return None
+            wide = self.wide and Side.of(x, None, (1, WHOLE))
+            other = dataclasses.replace(self, gemm=gemm, wide=wide, resizable=False).bind(x)
+            return other.run if other.lasting else None
 
-        bound = self.gemm.bind(x.device, revise, self.resizable)
-        return Bound(behind_quantiser(bound.run, x), bound.lasting, resize if fused or not into else None)
+        run = bound.run if is_one_kernel else behind_quantiser(bound.run, x)
+        return Bound(run, bound.lasting, resize if self.resizable else None)
 
     def _written_by_quantiser(self, plan: Plan) -> tuple[Matrix, Matrix] | None:
         """The adapted `a`, if the quantiser can produce it itself and so save the executor's steps."""
@@ -130,7 +148,17 @@ def packed_side(x: Tensor, name: str, shares_global_scale: bool = False) -> Side
     return Side.of_stored(of_parts(data, scale, form.block, shape[-1], whole), False)
 
 
-def _quantising(quantise: Quantise, multiply: Run, stacks: bool, sees_values: bool) -> Run:
+def _measuring(quantise: Quantise, multiply: Run) -> Run:
+    def run(x: Tensor, _: None, b: Tensor, b_scale: Tensor, bias: Any, out: Any, named: Any) -> Any:
+        data, scale = quantise(x, None)
+        return multiply(data, scale, b, b_scale, bias, out, named)
+
+    return run
+
+
+def _quantising(quantise: Quantise, multiply: Run, stacks: bool, device: Device) -> Run:
+    sees_values = not device.is_gpu
+
     def run(x: Tensor, given: Tensor | None, *rest: Any) -> Any:
         if sees_values and given is not None and given.numel() == 1 and float(given) == 0:
             raise ValueError("input_scale is 0, under which no value has a code; wanted a positive number")

@@ -41,14 +41,23 @@ def with_rows(problem: Problem, m: int) -> Problem:
     """For one that `has_ranges`. If it gathers, `a` grows in proportion."""
     a, late = problem.a, problem.epilogue
     rows = a.data.shape[0] * m // problem.m if problem.gathers else m
-    whole = a.global_scale if a.global_scale is None or a.global_scale.shape[0] == 1 else _cut(a.global_scale, rows)
-    a = Operand(_cut(a.data, rows), a.scale and _cut(a.scale, rows, a.block[0]), a.block, global_scale=whole)
+    whole = (
+        a.global_scale
+        if a.global_scale is None or a.global_scale.shape[0] == 1
+        else matrix_with_rows(a.global_scale, rows)
+    )
+    a = Operand(
+        matrix_with_rows(a.data, rows),
+        a.scale and matrix_with_rows(a.scale, rows, a.block[0]),
+        a.block,
+        global_scale=whole,
+    )
     if late.out_scale and late.out_format:
-        late = replace(late, out_scale=_cut(late.out_scale, m, late.out_format.block[0]))
-    return replace(problem, m=m, a=a, out=_cut(problem.out, m), epilogue=late)
+        late = replace(late, out_scale=matrix_with_rows(late.out_scale, m, late.out_format.block[0]))
+    return replace(problem, m=m, a=a, out=matrix_with_rows(problem.out, m), epilogue=late)
 
 
-def _cut(matrix: Matrix, rows: int, block_rows: int = 1) -> Matrix:
+def matrix_with_rows(matrix: Matrix, rows: int, block_rows: int = 1) -> Matrix:
     """With a row for each block of `rows`. One that is dense down its columns stays so."""
     (old, columns), strides = matrix.shape, matrix.strides
     new = 1 if block_rows == WHOLE else ceil_div(rows, block_rows)

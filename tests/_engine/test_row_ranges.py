@@ -5,6 +5,8 @@ import random
 
 import pytest
 import torch
+from support.operands import randn
+from support.oracle import assert_product
 
 import gemm_backends as gb
 from gemm_backends._engine import gemm, tuning
@@ -145,3 +147,24 @@ def test_a_results_bits_do_not_depend_on_the_counts_before(hopper_kernels, recip
             assert torch.equal(gb.linear(x[:m], w, activations=activations), wanted)
             exact = x[:m].float() @ weight.float().T
             assert (wanted - exact).norm() < 0.05 * exact.norm()
+
+
+@pytest.mark.parametrize(("backend", "recipe"), [*(("library", own) for own in list(RECIPES)[:3]), ("triton", "mxfp8")])
+def test_other_backends_serve_a_range_though_some_of_its_counts_need_padding(hopper, backend, recipe):
+    (scaling, weight_scaling), backend = RECIPES[recipe], "cublaslt" if backend == "library" else backend
+    x, w = randn(32, 256, device=hopper), gb.quantize(randn(32, 256, device=hopper), weight_scaling)
+    for first in (20, 21):
+        cache.clear_all()
+        for m in (first, 22, 24):
+            a = gb.quantize(x[:m], scaling)
+            assert_product(gb.matmul(a, w.T, backend=backend), a, w.T)
+            assert_product(gb.linear(x[None, :m], w, activations=scaling, backend=backend)[0], a, w.T)
+
+
+def test_matrices_that_each_have_a_scale_are_not_taken_for_one(launched):
+    w, x = gb.quantize(torch.randn(16, 64), "tensorwise"), torch.randn(2, 10, 64)
+    x[1] *= 1e6
+    options = {"activations": "tensorwise", "backend": "reference"}
+    gb.linear(x.view(20, 64), w, **options)
+    a = gb.quantize(x, "tensorwise")
+    assert_product(gb.linear(x, w, **options)[0], a[0], w.T)

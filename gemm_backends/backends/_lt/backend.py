@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gemm_backends._formats.blocks import WHOLE, block_name, ceil_div, effective_block, grid_shape
 from gemm_backends._spec.errors import UnsupportedError
+from gemm_backends._spec.rows import with_rows
 from gemm_backends.backends import PROTOCOL_VERSION, Device, Kernel, Problem, Route
 from gemm_backends.backends._lt import four_bit, rescaled
 from gemm_backends.backends._lt.library import CHOICES, Library, find_library
@@ -110,6 +111,11 @@ class LtBackend:
         if route.name == _RESCALED:
             return _bind_rescaled(library, problem, torch_device, route.choice)
         return library.bind(route.name, problem, torch_device, route.choice)
+
+    def bind_rows(
+        self, route: Route, problem: Problem, device: Device, torch_device: torch.device
+    ) -> Callable[[int], Kernel]:
+        return lambda m: self.bind(route, with_rows(problem, m), device, torch_device)
 
 
 def _seconds(library: Library, name: str, problem: Problem) -> float:
