@@ -1,4 +1,5 @@
-// The parts of the CUDA driver's interface that launch.cpp uses. tests/_runtime/test_contracts.py checks them against cuda.h.
+// The parts of the CUDA driver's interface that launch.cpp uses. tests/_runtime/test_contracts.py checks them against
+// cuda.h.
 #pragma once
 
 #include <cstdint>

@@ -11,6 +11,7 @@ namespace gb {
 namespace {
 
 constexpr size_t kMaxArgumentBytes = 4096;  // what every driver takes
+constexpr size_t kMaxArguments = 128;
 
 void* find(const char* name) {
   static void* const library = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL);
@@ -70,30 +71,42 @@ void check_inside(const Members<Member>& members, size_t bytes) {
 
 }  // namespace
 
-Kernel::Kernel(std::string_view cubin, const std::string& name, int device, unsigned threads, unsigned shared_bytes)
-    : threads(threads), shared_bytes(shared_bytes) {
+Kernel::Kernel(uintptr_t function, int device, unsigned threads, unsigned shared_bytes)
+    : function(reinterpret_cast<void*>(function)), threads(threads), shared_bytes(shared_bytes) {
   int handle = 0;
-  void* module = nullptr;
   Function<int*, int>{"cuDeviceGet"}(&handle, device);
   Function<void**, int>{"cuDevicePrimaryCtxRetain"}(&context, handle);
+}
+
+Kernel::Kernel(std::string_view cubin, const std::string& name, int device, unsigned threads, unsigned shared_bytes,
+               bool prefers_shared)
+    : Kernel(0, device, threads, shared_bytes) {
+  void* module = nullptr;
   enter(context);
   Function<void**, const void*>{"cuModuleLoadData"}(&module, cubin.data());
   Function<void**, void*, const char*>{"cuModuleGetFunction"}(&function, module, name.c_str());
   const Function<void*, int, int> set("cuFuncSetAttribute");
   set(function, driver::kMaxDynamicSharedBytes, shared_bytes);
   // Kernels that divide an SM's memory alike can overlap on it.
-  set(function, driver::kPreferredSharedPercent, 100);
+  if (prefers_shared) set(function, driver::kPreferredSharedPercent, 100);
 }
 
 Launch::Launch(const Kernel& kernel, unsigned ctas, unsigned cluster, std::string_view constants,
-               Members<Place> pointers, Members<Matrix> tensor_maps)
+               Members<Place> pointers, Members<Matrix> tensor_maps, std::vector<size_t> starts, bool starts_early)
     : kernel_(kernel),
       ctas_(ctas),
       cluster_(cluster),
       constants_(constants),
       pointers_(std::move(pointers)),
-      tensor_maps_(std::move(tensor_maps)) {
-  if (constants_.size() > kMaxArgumentBytes) throw std::invalid_argument("a launch has too many arguments");
+      tensor_maps_(std::move(tensor_maps)),
+      starts_(std::move(starts)),
+      starts_early_(starts_early) {
+  if (constants_.size() > kMaxArgumentBytes || starts_.size() > kMaxArguments) {
+    throw std::invalid_argument("a launch has too many arguments");
+  }
+  for (const size_t start : starts_) {
+    if (start >= constants_.size()) throw std::invalid_argument("an argument starts outside the arguments");
+  }
   check_inside<uintptr_t>(pointers_, constants_.size());
   check_inside<driver::TensorMap>(tensor_maps_, constants_.size());
 }
@@ -114,10 +127,13 @@ void Launch::run(const std::vector<uintptr_t>& addresses, uintptr_t stream) cons
     encode(*reinterpret_cast<TensorMap*>(bytes + offset), address_of(std::get<Place>(matrix)), matrix);
   }
 
-  const LaunchAttribute attributes[] = {{kProgrammaticStreamSerialization, {1}}, {kClusterDimension, {cluster_, 1, 1}}};
-  const LaunchConfig config{
-      {ctas_, 1, 1}, {kernel_.threads, 1, 1}, kernel_.shared_bytes, reinterpret_cast<void*>(stream), attributes, 2};
-  void* parameters[] = {arguments};
+  LaunchAttribute attributes[2];
+  LaunchConfig config{
+      {ctas_, 1, 1}, {kernel_.threads, 1, 1}, kernel_.shared_bytes, reinterpret_cast<void*>(stream), attributes, 0};
+  if (starts_early_) attributes[config.attribute_count++] = {kProgrammaticStreamSerialization, {1}};
+  if (cluster_) attributes[config.attribute_count++] = {kClusterDimension, {cluster_, 1, 1}};
+  void* parameters[kMaxArguments];
+  for (size_t i = 0; i < starts_.size(); ++i) parameters[i] = bytes + starts_[i];
   launch(&config, kernel_.function, parameters, nullptr);
 }
 

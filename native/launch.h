@@ -1,4 +1,4 @@
-// Our own CUDA kernels, loaded and launched through the driver, which is bound at run time.
+// CUDA kernels, loaded and launched through the driver, which is bound at run time.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +13,10 @@ namespace gb {
 
 // A function of a compiled module, on one device. Never unloaded: a captured graph may outlive everything else.
 struct Kernel {
-  Kernel(std::string_view cubin, const std::string& name, int device, unsigned threads, unsigned shared_bytes);
+  Kernel(std::string_view cubin, const std::string& name, int device, unsigned threads, unsigned shared_bytes,
+         bool prefers_shared);
+  // One that Triton has loaded into the device's primary context.
+  Kernel(uintptr_t function, int device, unsigned threads, unsigned shared_bytes);
 
   void* context = nullptr;
   void* function = nullptr;
@@ -30,12 +33,12 @@ using Matrix = std::tuple<Place, uint64_t, uint64_t, uint64_t, uint32_t>;
 template <typename Member>
 using Members = std::vector<std::pair<size_t, Member>>;
 
-// The kernel takes a single struct: `constants`, with the pointers and tensor maps written over it. It may start early,
-// and so must wait for the kernel before it.
+// The kernel's arguments are `constants`, with the pointers and tensor maps written over them. Each begins at one of
+// `starts`. A kernel that `starts_early` must wait for the one before it. A `cluster` of 0 is none.
 class Launch {
  public:
   Launch(const Kernel& kernel, unsigned ctas, unsigned cluster, std::string_view constants, Members<Place> pointers,
-         Members<Matrix> tensor_maps);
+         Members<Matrix> tensor_maps, std::vector<size_t> starts, bool starts_early);
 
   // Safe to call from several threads.
   void run(const std::vector<uintptr_t>& addresses, uintptr_t stream) const;
@@ -46,6 +49,8 @@ class Launch {
   std::string constants_;
   Members<Place> pointers_;
   Members<Matrix> tensor_maps_;
+  std::vector<size_t> starts_;
+  bool starts_early_;
 };
 
 // The launches that make up one GEMM.

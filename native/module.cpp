@@ -10,12 +10,39 @@
 
 #include "gemm.h"
 #include "launch.h"
+#include "program.h"
 
 namespace nb = nanobind;
 using namespace gb;
 
 namespace {
 std::string_view view(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+using Addresses = std::vector<uintptr_t>;
+
+// While there is one, it is told of each step that this thread runs. Python keeps it alive.
+thread_local PyObject* watcher = nullptr;
+
+// The six tensors' addresses, then alpha's and beta's if those are on the device, then any workspace's.
+void multiply(Gemm& gemm, size_t algorithm, const Addresses& addresses, uintptr_t stream) {
+  const auto at = [&](size_t index) { return addresses.at(index); };
+  const bool scalars = gemm.has_scalars_on_device();
+  const uintptr_t workspace = addresses.size() > (scalars ? 8 : 6) ? addresses.back() : 0;
+  gemm.run(algorithm,
+           {at(0), at(1), at(2), at(3), at(4), at(5), workspace, stream, scalars ? at(6) : 0, scalars ? at(7) : 0});
+}
+
+// Runs `step` of the Python object `owner`, with the GIL held on entry.
+template <typename Owner, typename Run>
+void run_watched(Owner& owner, Run step, const Addresses& addresses, uintptr_t stream) {
+  if (watcher) {
+    const auto kept = nb::cast<std::shared_ptr<Owner>>(nb::find(owner));
+    nb::handle{watcher}(Step{[kept, step](const Addresses& given, uintptr_t on) { step(*kept, given, on); }}, addresses,
+                        stream);
+  }
+  const nb::gil_scoped_release released;  // a launch blocks while the device's queue is full
+  step(owner, addresses, stream);
+}
 }  // namespace
 
 NB_MODULE(_native, module) {
@@ -75,31 +102,44 @@ NB_MODULE(_native, module) {
       .def(nb::init<const Handle&, const GemmSpec&>())
       .def_prop_ro("algorithms", &Gemm::algorithms, nb::rv_policy::copy)
       .def("kernel_name", &Gemm::kernel_name)
-      .def(
-          "run",
-          // The six tensors' addresses, then alpha's and beta's if those are on the device, then any workspace's.
-          [](Gemm& gemm, size_t algorithm, const std::vector<uintptr_t>& addresses, uintptr_t stream) {
-            const auto at = [&](size_t index) { return addresses.at(index); };
-            const bool scalars = gemm.has_scalars_on_device();
-            const uintptr_t workspace = addresses.size() > (scalars ? 8 : 6) ? addresses.back() : 0;
-            gemm.run(algorithm, {at(0), at(1), at(2), at(3), at(4), at(5), workspace, stream, scalars ? at(6) : 0,
-                                 scalars ? at(7) : 0});
-          },
-          // A launch blocks while the device's queue is full.
-          nb::call_guard<nb::gil_scoped_release>());
+      .def("run", [](Gemm& gemm, size_t algorithm, const Addresses& addresses, uintptr_t stream) {
+        const auto step = [=](Gemm& own, const Addresses& given, uintptr_t on) { multiply(own, algorithm, given, on); };
+        run_watched(gemm, step, addresses, stream);
+      });
 
   nb::class_<Kernel>(module, "Kernel")
-      .def("__init__",
-           [](Kernel* self, nb::bytes cubin, const std::string& name, int device, unsigned threads,
-              unsigned shared_bytes) { new (self) Kernel(view(cubin), name, device, threads, shared_bytes); });
+      .def(
+          "__init__",
+          [](Kernel* self, nb::bytes cubin, const std::string& name, int device, unsigned threads,
+             unsigned shared_bytes, bool prefers_shared) {
+            new (self) Kernel(view(cubin), name, device, threads, shared_bytes, prefers_shared);
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("prefers_shared") = true)
+      .def(nb::init<uintptr_t, int, unsigned, unsigned>());
 
   nb::class_<Launch>(module, "Launch")
-      .def("__init__", [](Launch* self, const Kernel& kernel, unsigned ctas, unsigned cluster, nb::bytes constants,
-                          Members<Place> pointers, Members<Matrix> tensor_maps) {
-        new (self) Launch(kernel, ctas, cluster, view(constants), std::move(pointers), std::move(tensor_maps));
-      });
+      .def(
+          "__init__",
+          [](Launch* self, const Kernel& kernel, unsigned ctas, unsigned cluster, nb::bytes constants,
+             Members<Place> pointers, Members<Matrix> tensor_maps, std::vector<size_t> starts, bool starts_early) {
+            new (self) Launch(kernel, ctas, cluster, view(constants), std::move(pointers), std::move(tensor_maps),
+                              std::move(starts), starts_early);
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("starts") = std::vector<size_t>{0},
+          nb::arg("starts_early") = true);
 
   nb::class_<Sequence>(module, "Sequence")
       .def("__init__", [](Sequence* self, std::vector<Launch> launches) { new (self) Sequence{std::move(launches)}; })
-      .def("run", &Sequence::run, nb::call_guard<nb::gil_scoped_release>());
+      .def("run", [](Sequence& sequence, const Addresses& addresses, uintptr_t stream) {
+        run_watched(sequence, std::mem_fn(&Sequence::run), addresses, stream);
+      });
+
+  nb::class_<Step>(module, "Step");
+
+  nb::class_<Program>(module, "Program")
+      .def("__init__", [](Program* self, decltype(Program::steps) steps) { new (self) Program{std::move(steps)}; })
+      .def("run", &Program::run, nb::call_guard<nb::gil_scoped_release>());
+
+  module.def(
+      "watch", [](nb::handle callback) { watcher = callback.is_none() ? nullptr : callback.ptr(); }, nb::arg().none());
 }

@@ -60,6 +60,14 @@ def quantiser_seconds(x: Tensor, how: Quantisation, device: Device, next_starts_
     return device.pass_seconds(moved_bytes + (passes - 1) * x.nbytes, passes) + passes * cost.stall_us / 1e6
 
 
+def warn_of_cuda(error: Exception, description: Device) -> None:
+    """Once for each reason why a CUDA quantiser cannot be loaded."""
+    if (key := (description, str(error))) not in _warned.entries:
+        _warned.put(key, True)
+        instead = "Triton's" if description.has_triton else "torch's"
+        warnings.warn(f"gemm_backends passes over the CUDA quantiser: {error}. It runs {instead}", stacklevel=2)
+
+
 def bind_quantiser(
     x: Tensor,
     how: Quantisation,
@@ -93,10 +101,7 @@ def bind_quantiser(
             matrices = Matrix.of(as_matrix(x)), Matrix.of(grouped(scale)[0])
             fill = quantize_rows.bind(how, *matrices, next_starts_early, x.device)
         except (ImportError, RuntimeError) as error:  # the others give the same bytes
-            if (key := (description, str(error))) not in _warned.entries:
-                _warned.put(key, True)
-                instead = "Triton's" if description.has_triton else "torch's"
-                warnings.warn(f"gemm_backends passes over the CUDA quantiser: {error}. It runs {instead}", stacklevel=2)
+            warn_of_cuda(error, description)
     if fill is fill_in_torch and description.has_triton and x.numel():
         from gemm_backends._casts import cast_checks, quantize_triton
 

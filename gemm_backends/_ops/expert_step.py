@@ -45,7 +45,7 @@ class Layer(NamedTuple):
     experts: int
     gate_up: Any
     down: Any
-    gate_up_bias: Tensor | None
+    gate_up_bias: Tensor | None  # never interleaved
     down_bias: Tensor | None
     gate: Gate
     interleaved: bool
@@ -130,8 +130,6 @@ class Step:
     def _project(self, flips: bool) -> tuple[Tensor, Stored | None]:
         """The first GEMM's output, with the gate's half first, and if wanted the weights' transposes."""
         layer, bias = self.layer, self.layer.gate_up_bias
-        if bias is not None and layer.interleaved:
-            bias = bias.unflatten(1, (-1, 2)).mT.flatten(1)
         stack, flipped = self.passes.cast_stack(layer.gate_up, layer.interleaved, True, flips)
         return self._times_stack(self.passes.cast_rows(self.x, None), stack, bias, gathers=True), flipped
 
@@ -165,9 +163,12 @@ class Step:
         ids, experts, bias = self.ids, self.layer.experts, self.layer.down_bias
         places, own = self.order.places.view(-1), dtype if bias is None else torch.float32
         total = self.passes.slot_gradients(dots, places, ids.reshape(-1), experts, own).view(ids.shape)
-        if bias is None:
-            return total
-        with torch.autocast(grad.device.type, enabled=False):
-            products = grad.to(rows_dtype(self.dtype)) @ bias.to(rows_dtype(self.dtype)).T
-        of_bias = products.gather(1, ids.clamp(0, experts - 1).long())
-        return (total + torch.where((ids >= 0) & (ids < experts), of_bias, 0)).to(dtype)
+        return total if bias is None else with_down_bias(total, grad, bias, ids, self.dtype).to(dtype)
+
+
+def with_down_bias(total: Tensor, grad: Tensor, bias: Tensor, ids: Tensor, dtype: torch.dtype) -> Tensor:
+    """The routing weights' float32 gradient, from what it would be in a layer of `dtype` without that bias."""
+    with torch.autocast(grad.device.type, enabled=False):
+        products = grad.to(rows_dtype(dtype)) @ bias.to(rows_dtype(dtype)).T
+    of_bias = products.gather(1, ids.clamp(0, len(bias) - 1).long())
+    return total + torch.where((ids >= 0) & (ids < len(bias)), of_bias, 0)

@@ -11,7 +11,8 @@ from gemm_backends._formats.encodings import E4M3_OF_FAMILY
 from gemm_backends._formats.stored import Stored
 from gemm_backends._formats.views import as_matrix
 from gemm_backends._ops.dispatch import LIBRARY, define, is_recording
-from gemm_backends._ops.expert_step import Gradients, Kept, Layer, Step, rows_dtype
+from gemm_backends._ops.expert_step import Gradients, Kept, Layer, Step, rows_dtype, with_down_bias
+from gemm_backends._ops.replayed import replayed
 from gemm_backends._ops.training import check_first_order
 from gemm_backends._runtime import vendor
 from gemm_backends._runtime.probe import describe
@@ -51,14 +52,20 @@ def _forward(x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, *rest: A
     up_bias, down_bias, ids, *options, dtype, flips = rest
     if is_empty(x, ids, len(down)):
         return tuple(torch.zeros_like(each) for each in _fake_forward(x, gate_up, down, weights, *rest))
+    if up_bias is not None and options[1]:  # interleaved
+        up_bias = up_bias.unflatten(1, (-1, 2)).mT.flatten(1)
+    tensors = (x.contiguous(), gate_up, down, weights, up_bias, down_bias, ids)
+    result, h, *casts = replayed(_forward_pass, (*options, dtype, *flips), *tensors)
+    return result, h, *[x.new_empty(0) if each is None else each.contiguous() for each in casts]
+
+
+def _forward_pass(options: tuple[Any, ...], x: Tensor, *tensors: Any) -> tuple[Tensor | None, ...]:
+    gate_up, down, weights, up_bias, down_bias, ids = tensors
+    layer = Layer(len(down), gate_up, down, up_bias, down_bias, *options[:-3])
     with vendor.selected(x.device):
-        layer = Layer(len(down), gate_up, down, up_bias, down_bias, *options)
-        result, kept = Step(layer, x, ids, weights, dtype).forward(flips)
-    casts = [
-        (x.new_empty(0), x.new_empty(0)) if cast is None else (cast.data, cast.scale.mT.contiguous())
-        for cast in kept[1:]
-    ]
-    return result, kept.h, *casts[0], *casts[1]  # type: ignore[return-value]
+        result, kept = Step(layer, x, ids, weights, options[-3]).forward(options[-2:])
+    casts = [(None, None) if cast is None else (cast.data, cast.scale.mT) for cast in kept[1:]]
+    return result, kept.h, *casts[0], *casts[1]
 
 
 def _fake_forward(x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, *rest: Any) -> tuple[Tensor, ...]:
@@ -108,18 +115,29 @@ def _backward(
     grad: Tensor, x: Tensor, weights: Tensor, down_bias: Any, ids: Tensor, h: Tensor, *rest: Any
 ) -> tuple[Tensor, ...]:
     """A stack comes as its transposed codes if it has scales, and else wide. Unwanted gradients are empty."""
-    (gate_up, up_scale, down, down_scale, experts, *options, turned), dtypes = rest[:-6], Gradients(*rest[-6:])
+    (*stacks, experts), options, turned = rest[:5], rest[5:-7], tuple(rest[-7])
     if is_empty(x, ids, experts):
         return tuple(torch.zeros_like(each) for each in _fake_backward(grad, x, weights, down_bias, ids, h, *rest))
+    # What torch computes stays outside the pass, which could otherwise not be recorded.
+    tensors, dtypes = [each.contiguous() for each in (grad, x, weights, ids)], Gradients(*rest[-6:])
+    adds_bias = down_bias is not None and dtypes.weights is not None
+    own = dtypes._replace(weights=torch.float32) if adds_bias else dtypes
+    found = list(replayed(_backward_pass, (experts, options, own, turned), *tensors, h, *stacks))
+    if adds_bias:
+        found[3] = with_down_bias(found[3], tensors[0], down_bias, ids, h.dtype).to(dtypes.weights)
+    return tuple([x.new_empty(0) if each is None else each for each in found])
+
+
+def _backward_pass(settings: tuple[Any, ...], grad: Tensor, x: Tensor, *tensors: Any) -> Gradients:
+    experts, options, dtypes, turned = settings
+    weights, ids, h, gate_up, up_scale, down, down_scale = tensors
     casts = (
         None if scale is None else Stored(data, scale.mT, SQUARES)
         for data, scale in ((gate_up, up_scale), (down, down_scale))
     )
     with vendor.selected(x.device):
-        step = Step(Layer(experts, gate_up, down, None, down_bias, *options), x, ids, weights, h.dtype)
-        return tuple(
-            x.new_empty(0) if each is None else each for each in step.backward(grad, Kept(h, *casts), dtypes, turned)
-        )
+        step = Step(Layer(experts, gate_up, down, None, None, *options), x, ids, weights, h.dtype)
+        return step.backward(grad, Kept(h, *casts), dtypes, turned)
 
 
 def _fake_backward(

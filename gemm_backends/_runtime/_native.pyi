@@ -1,5 +1,6 @@
 import enum
 from collections import abc
+from typing import overload
 
 class Type(enum.Enum):
     float32 = 0
@@ -60,7 +61,12 @@ class Gemm:
     def run(self, algorithm: int, addresses: abc.Sequence[int], stream: int, /) -> None: ...
 
 class Kernel:
-    def __init__(self, cubin: bytes, name: str, device: int, threads: int, shared_bytes: int, /) -> None: ...
+    @overload
+    def __init__(
+        self, cubin: bytes, name: str, device: int, threads: int, shared_bytes: int, /, prefers_shared: bool = True
+    ) -> None: ...
+    @overload
+    def __init__(self, function: int, device: int, threads: int, shared_bytes: int, /) -> None: ...
 
 class Launch:
     def __init__(
@@ -72,8 +78,18 @@ class Launch:
         pointers: abc.Sequence[tuple[int, tuple[int, int]]],
         tensor_maps: abc.Sequence[tuple[int, tuple[tuple[int, int], int, int, int, int]]],
         /,
+        starts: abc.Sequence[int] = (0,),
+        starts_early: bool = True,
     ) -> None: ...
 
 class Sequence:
     def __init__(self, launches: abc.Sequence[Launch], /) -> None: ...
     def run(self, addresses: abc.Sequence[int], stream: int, /) -> None: ...
+
+class Step: ...
+
+class Program:
+    def __init__(self, steps: abc.Sequence[tuple[Step, abc.Sequence[tuple[int, int] | None]]], /) -> None: ...
+    def run(self, addresses: abc.Sequence[int], stream: int, /) -> None: ...
+
+def watch(callback: abc.Callable[[Step, list[int], int], None] | None, /) -> None: ...

@@ -21,6 +21,7 @@ class Function(NamedTuple):
     name: str
     threads: int
     shared_bytes: int = 0
+    prefers_shared: bool = True  # to the L1 cache, so that it can overlap a GEMM on an SM
 
 
 class Places(NamedTuple):
@@ -105,5 +106,6 @@ def _not_yet(addresses: tuple[int, ...], stream: int) -> None:
 def _loaded(function: Function, checks: str, device_index: int) -> "_native.Kernel":
     from gemm_backends._runtime import _native
 
-    source, name, threads, shared_bytes = function
-    return _native.Kernel(nvrtc.cubin(source._replace(checks=checks)), name, device_index, threads, shared_bytes)
+    source, name, threads, shared_bytes, prefers_shared = function
+    cubin = nvrtc.cubin(source._replace(checks=checks))
+    return _native.Kernel(cubin, name, device_index, threads, shared_bytes, prefers_shared)

@@ -6,7 +6,7 @@ from typing import Any
 
 import triton
 
-from gemm_backends._runtime import compiling
+from gemm_backends._runtime import compiling, recording
 from gemm_backends._spec.limits.loader import current_limits
 
 _lock = threading.Lock()
@@ -48,4 +48,6 @@ class _Kernel(triton.JITFunction):  # type: ignore[misc]
 
 def jit_kernel(function: Callable[..., None]) -> Any:
     jitted = triton.jit(function)
-    return _Kernel(function) if isinstance(jitted, triton.JITFunction) else jitted  # else it is interpreted
+    kernel = _Kernel(function) if isinstance(jitted, triton.JITFunction) else jitted  # else it is interpreted
+    kernel.add_pre_run_hook(recording.spoil)
+    return kernel

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import torch
 
+from gemm_backends._runtime import recording
 from gemm_backends._spec.errors import NotWhileCapturing
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ Launcher = Callable[[tuple[int, ...], int], None]  # takes addresses, then a str
 # Symbols are looked up through the part of torch that links each library, so a second copy is never loaded.
 _LINKED_BY = {"cublaslt": "libtorch_cuda.so", "hipblaslt": "libtorch_hip.so"}
 WARM_UP_FIRST = "call gemm_backends.warmup() before capturing"
+_recordings = recording.active
 
 
 def library_path(name: str) -> Path:
@@ -140,9 +142,16 @@ def allocator(
     shape = tuple(shape)
     strides = torch.empty(shape, device="meta").stride() if strides is None else tuple(strides)
     direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
-    if device.type == "cuda" and direct:
-        return on_device(device, functools.partial(direct, shape, strides, dtype))
-    return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    if device.type != "cuda" or not direct:
+        return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+
+    def allocate() -> torch.Tensor:
+        tensor: torch.Tensor = direct(shape, strides, dtype)
+        if _recordings:
+            recording.allocated(tensor)
+        return tensor
+
+    return on_device(device, allocate)
 
 
 def allocator_like(example: torch.Tensor, device: torch.device) -> Callable[[], torch.Tensor]:
@@ -163,6 +172,8 @@ def with_scratch(size: int, device: torch.device, launch: Launcher) -> Launcher:
     def with_raw(addresses: tuple[int, ...], stream: int) -> None:
         address = torch._C._cuda_cudaCachingAllocator_raw_alloc(size, stream)
         try:
+            if _recordings:
+                recording.borrowed(address, size)
             launch((*addresses, address), stream)
         finally:
             torch._C._cuda_cudaCachingAllocator_raw_delete(address)

@@ -76,6 +76,14 @@ _INSTRUCTIONS = {
     "{ .reg .b16 x, y; mov.b32 {x, y}, %2; cvt.f32.f16 %0, x; cvt.f32.f16 %1, y; }": (
         "%0 = emu::decode(f16, %2), %1 = emu::decode(f16, %2 >> 16)"
     ),
+    "fma.rn.TYPEx2 %0, %0, %1, %0;": (
+        "auto of = [&](int i) { return fmaf(decode(TYPE, %0 >> i), decode(TYPE, %1 >> i), decode(TYPE, %0 >> i)); };"
+        " %0 = emu::pack(TYPE, of(0), of(16))"
+    ),
+    "max.xorsign.abs.TYPEx2 %0, %0, %1;": (
+        "auto of = [&](int at) { return max(fabsf(decode(TYPE, %0 >> at)), fabsf(decode(TYPE, %1 >> at))); };"
+        " %0 = emu::pack(TYPE, of(0), of(16)) ^ (%0 ^ %1) & 0x80008000"
+    ),
     "cvt.rn.TYPEx2.f32 %0, %1, %2;": "%0 = emu::pack(TYPE, %2, %1)",
     "cvt.rn.f16x2.TYPEx2 %0, %1;": "%0 = convert_pair(f16, TYPE, %1)",
     "{ .reg .b16 x, y; mov.b32 {x, y}, %2; cvt.rn.f16x2.TYPEx2 %0, x; cvt.rn.f16x2.TYPEx2 %1, y; }": (
@@ -231,7 +239,7 @@ def load(launches, device):
 
 
 def _launch(launch):
-    (_, name, threads, shared_bytes), ctas, cluster = launch.function, launch.ctas, launch.cluster
+    (_, name, threads, shared_bytes, _), ctas, cluster = launch.function, launch.ctas, launch.cluster
     module = _module(launch.source.text, tuple(cuda_source.includable(launch.source.file.parent).items()))
     layout, seeds = Layout(launch.arguments), itertools.count(torch.initial_seed())
 

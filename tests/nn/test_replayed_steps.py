@@ -1,0 +1,155 @@
+"""From its third call on, a training pass is one native call, with the bits of the first."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support.layers import assert_step, step
+from support.operands import randn
+from support.oracle import RECIPES, assert_same
+from torch.utils.checkpoint import checkpoint
+
+import gemm_backends as gb
+from gemm_backends._runtime import _native, cache, launches, recording, replay
+
+F32, BF16 = torch.float32, torch.bfloat16
+
+
+@pytest.fixture
+def replays(hopper_kernels, monkeypatch):
+    """A list that grows with each replay. In the emulator, Python stands in for the native module's part."""
+    seen, native, load = [], _native.Program, launches.load
+
+    class Program:
+        def __init__(self, steps):
+            self.steps, self.native = steps, hopper_kernels == "cuda" and native(steps)
+
+        def run(self, given, stream):
+            seen.append(len(self.steps))
+            if self.native:
+                return self.native.run(given, stream)
+            for run, places in self.steps:
+                run([given[at[0]] + at[1] if at else 0 for at in places], stream)
+
+    def watched(*arguments):
+        def launch(addresses, stream, run=load(*arguments)):  # noqa: B008
+            if notes := recording.active.get(threading.get_ident()):
+                notes._launched(run, addresses, stream)
+            with torch._C._DisableTorchDispatch():
+                run(addresses, stream)
+
+        return launch
+
+    monkeypatch.setattr(_native, "Program", Program)
+    if hopper_kernels != "cuda":
+        monkeypatch.setattr(launches, "load", watched)
+    cache.clear_all()
+    yield seen
+    cache.clear_all()
+
+
+def assert_replays(replays, run, draw, count=2):
+    """`run` of what `draw` gives makes `count` replays, with the results of a first call."""
+    for _ in range(2):
+        run(*draw())
+    given, before = draw(), len(replays)
+    got = run(*given)
+    assert len(replays) - before == count
+    replay._layouts.clear()
+    for own, wanted in zip(got, run(*given), strict=True):
+        assert own.stride() == wanted.stride()
+        assert_same(own, wanted)
+    assert len(replays) - before == count
+
+
+def linear(recipe, device, sizes=(24, 136, 48), dtype=BF16):
+    """A layer, and a function that draws an input and a gradient for it."""
+    rows, inputs, outputs = sizes
+    layer = gb.nn.Linear(inputs, outputs, recipe=recipe, device=device, dtype=dtype)
+    layer.backend = None if device == "cuda" else "hopper"
+    return layer, lambda: [randn(2, rows, size, dtype=BF16, device=device) for size in (inputs, outputs)]
+
+
+def test_a_linear_step(hopper_kernels, replays):
+    layer, draw = linear("tensorwise", hopper_kernels, (8, 32, 48))
+    assert_replays(replays, lambda *given: step(layer, *given), draw)
+    for _ in range(2):
+        torch.nn.init.normal_(layer.weight)
+        assert_step(layer, *draw())
+    assert len(replays) == 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("sizes", [(8, 512, 256), (1101, 1152, 2560)], ids=str)
+def test_every_recipe(replays, recipe, sizes):
+    layer, draw = linear(recipe, "cuda", sizes)
+    assert_replays(replays, lambda *given: step(layer, *given), draw)
+    for _ in range(2):
+        assert_step(layer, *draw())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", ["tensorwise", "mxfp8"])
+@pytest.mark.parametrize("how", ["autocast", "checkpoint", "offloaded", "cublaslt"])
+def test_in_torchs_wrappers(replays, recipe, how):
+    layer, draw = linear(recipe, "cuda", (64, 256, 384), F32 if how == "autocast" else BF16)
+    if how == "cublaslt":
+        layer.recipe, layer.backend = "tensorwise" if recipe == "tensorwise" else "rowwise", how
+
+    def call(x):
+        if how == "checkpoint":
+            return checkpoint(layer, x, use_reentrant=False)
+        with torch.autograd.graph.save_on_cpu() if how == "offloaded" else torch.autocast("cuda", BF16):
+            return layer(x)
+
+    assert_replays(replays, lambda *given: step(layer, *given, call), draw, 2 + (how == "checkpoint"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_in_threads_on_streams_and_in_a_graph(replays, recipe):
+    layer, draw = linear(recipe, "cuda", (256, 512, 384))
+    cases = [draw() for _ in range(3)]
+    wanted = [replay._layouts.clear() or step(layer, *given) for given in cases]
+    torch.cuda.synchronize()
+
+    def steps(given):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            own = gb.nn.Linear(512, 384, recipe=recipe, device="cuda", dtype=BF16)
+            own.load_state_dict(layer.state_dict())
+            results = [step(own, *given) for _ in range(10)]
+            torch.cuda.current_stream().synchronize()
+        return results[-1]
+
+    with ThreadPoolExecutor(3) as pool:
+        found = list(pool.map(steps, cases))
+    static, graph, before = draw(), torch.cuda.CUDAGraph(), len(replays)
+    with torch.cuda.graph(graph):
+        captured = step(layer, *static)
+    assert before > 20 and len(replays) == before + 2
+    for given, threaded, results in zip(cases, found, wanted, strict=True):
+        torch._foreach_copy_(static, given)
+        graph.replay()
+        for got, same in zip((*threaded, *captured), results * 2, strict=True):
+            assert_same(got, same)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["plain", "no casts kept", "gpt-oss"])
+def test_an_expert_step(replays, kind):
+    options = {"gate": "gpt_oss", "bias": True, "transposed": True, "interleaved": True} if kind == "gpt-oss" else {}
+    layer = gb.nn.Experts(8, 256, 128, recipe="blockwise", device="cuda", dtype=BF16, **options)
+    layer.keep_casts = kind != "no casts kept"
+
+    def draw():
+        weights, ids = torch.randn(700, 8, device="cuda").softmax(1).topk(2)
+        x, grad = (randn(700, 256, dtype=BF16, device="cuda") for _ in range(2))
+        return x.requires_grad_(), ids, weights.requires_grad_(), grad
+
+    def run(x, ids, weights, grad):
+        result = layer(x, ids, weights)
+        return result.detach(), *torch.autograd.grad(result, (x, weights, *layer.parameters()), grad)
+
+    assert_replays(replays, run, draw)
