@@ -177,6 +177,27 @@ def any_gpu(request):
     return _enter(request, request.param)[0]
 
 
+@pytest.fixture(params=[pytest.param(_GPU, marks=_GPU_MARKS)])
+def quick_gpu(request, emulate):
+    """The same with no Triton, whose interpreter is slow."""
+    return "cuda" if HAS_GPU else (emulate(request.param, triton=False, fresh=False), "cpu")[1]
+
+
+@pytest.fixture
+def gemms(monkeypatch):
+    """gemms(model, x) gives the result, and the inputs of the products that its quantised layers made."""
+    inputs = []
+    for module in ("_fused_calls", "_quantized"):
+        name = f"gemm_backends.nn.{module}.linear"
+        monkeypatch.setattr(name, lambda x, *rest, **named: (inputs.append(x), gb.linear(x, *rest, **named))[1])
+
+    def run(model, x):
+        inputs.clear()
+        return model(x), list(inputs)
+
+    return run
+
+
 @pytest.fixture
 def hopper(any_gpu):
     """The same, for tests that change sm_90's limits."""

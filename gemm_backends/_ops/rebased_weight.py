@@ -165,13 +165,17 @@ def refill_rebased(shown: Restored, held: Stored, data: Tensor, scale: Tensor, r
             return True
     if data.dim() > 2:
         return False
+    hold_as_given(shown, held, data, scale, attempt.harmed)
+    return True
 
+
+def hold_as_given(shown: Restored, held: Stored, data: Tensor, scale: Tensor, harmed: bool) -> None:
+    """Overwrites a refillable weight with codes that are not re-based, and sets the flag that says so."""
     as_bits(shown.like).copy_(as_bits(data))
     as_bits(shown.scale).copy_(as_bits(scale))
     as_bits(shown.tops).fill_(E8M0_NAN)
-    shown.beside["norms"].fill_(torch.nan), shown.beside["flag"].fill_(1), differences.zero_()
-    vars(held).update(vars(unshifted(held.data, shown, "harmed" if attempt.harmed else "plain")), token=None)
-    return True
+    shown.beside["norms"].fill_(torch.nan), shown.beside["flag"].fill_(1), shown.changes.differences.zero_()
+    vars(held).update(vars(unshifted(held.data, shown, "harmed" if harmed else "plain")), token=None)
 
 
 def unshifted(codes: Tensor, shown: Restored, holding: Holding) -> Stored:

@@ -17,6 +17,7 @@ from gemm_backends.checkpoint._stored import Stored
 from gemm_backends.nn import QuantizedWeight, _hosts
 from gemm_backends.nn._checks import check_model
 from gemm_backends.nn._convert import choose
+from gemm_backends.nn._fusion import fuse
 from gemm_backends.nn._holder import WeightHolder
 from gemm_backends.nn._policy import convertible_layers
 
@@ -65,6 +66,7 @@ def load_into(model: _M, path: str | os.PathLike[str], *, device: torch.device |
                 target.copy_(value)
     for layer, new in made.items():  # after the biases, which experts may reorder
         place(layer, new)
+    fuse(model)
     found.report(stacklevel=3)
     return model
 

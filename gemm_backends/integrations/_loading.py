@@ -21,6 +21,7 @@ from gemm_backends.checkpoint._stored import Stored, fitted
 from gemm_backends.nn import _hosted
 from gemm_backends.nn._checks import checked_activations, checked_backend, checked_recipe
 from gemm_backends.nn._convert import Conversion, choose, follows, quantised_for, warn_if_little
+from gemm_backends.nn._fusion import fuse
 from gemm_backends.nn._holder import WeightHolder, weight_format
 from gemm_backends.nn._policy import convertible_layers, matching
 from gemm_backends.nn._state import SUFFIXES, Settings, plain
@@ -215,6 +216,7 @@ class Loading:
             if isinstance(layer, WeightHolder):
                 layer.requires_grad_(False)
         follow_stored_choice(self.model, self._by_role)
+        fuse(self.model)
         if self.stored:
             self.stored.report(stacklevel=2)
         if not self.is_quantised:

@@ -4,6 +4,7 @@ from gemm_backends.nn import functional
 from gemm_backends.nn._convert import Conversion, convert, explain
 from gemm_backends.nn._dequantize import dequantize
 from gemm_backends.nn._experts import Experts
+from gemm_backends.nn._fusion import unfuse
 from gemm_backends.nn._linear import Linear
 from gemm_backends.nn._quantized import QuantizedLinear
 from gemm_backends.nn._quantized_experts import QuantizedExperts
@@ -20,4 +21,5 @@ __all__ = [
     "dequantize",
     "explain",
     "functional",
+    "unfuse",
 ]

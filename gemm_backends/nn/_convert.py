@@ -15,11 +15,13 @@ from gemm_backends._formats.tensor import ScaledTensor, format_of
 from gemm_backends.nn import _hosted
 from gemm_backends.nn._checks import check_model, checked_activations, checked_backend, checked_recipe
 from gemm_backends.nn._experts import STACKS
+from gemm_backends.nn._fusion import fuse
 from gemm_backends.nn._holder import WeightHolder, quantised, weight_format
 from gemm_backends.nn._linear import Linear
 from gemm_backends.nn._policy import convertible_layers, is_plain_linear, matching, roles_in
 from gemm_backends.nn._quantized import change_class, make_quantized, takes_same_scale
 from gemm_backends.nn._stored_choice import follow_stored_choice
+from gemm_backends.nn._weight import QuantizedWeight
 
 _M = TypeVar("_M", bound=Module)
 Filter = Callable[[str, Any], bool]
@@ -68,6 +70,9 @@ def convert(
             raise ValueError(f"activations is {activations!r} but {name or 'the model'} has an input_scale")
     warn_if_little(found, stacklevel=3)
     if inference:
+        for each in model.parameters():
+            if isinstance(each, QuantizedWeight):
+                each._held.settled = True
         # Every weight is quantised before any layer changes, so that a failure leaves the model as it was.
         wide, held = [layer for layer in layers if not isinstance(layer, WeightHolder)], dict[Any, Any]()
         for layer in wide:
@@ -83,6 +88,8 @@ def convert(
             else:
                 _hosted.make_served(layer, *weights)
         follow_stored_choice(model, by_role)
+        held.clear()  # which keeps the wide weights
+        fuse(model)
     else:
         for layer in layers:
             if isinstance(layer, torch.nn.Linear):

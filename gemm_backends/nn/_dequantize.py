@@ -10,6 +10,7 @@ from gemm_backends._formats.encodings import check_dtype
 from gemm_backends.nn import _hosted
 from gemm_backends.nn._checks import check_model
 from gemm_backends.nn._experts import Experts
+from gemm_backends.nn._fusion import unfuse
 from gemm_backends.nn._holder import WeightHolder
 from gemm_backends.nn._linear import Linear
 from gemm_backends.nn._quantized import QuantizedLinear, make_plain
@@ -60,4 +61,4 @@ def dequantize(model: _M, *, dtype: torch.dtype | None = None) -> _M:
         forget_stored_choice(module)
         if forget := getattr(vars(module).get("hf_quantizer"), "forget_gemm_backends", None):
             forget(module)
-    return model
+    return unfuse(model)

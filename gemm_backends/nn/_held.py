@@ -28,7 +28,9 @@ class HeldWeight:
     tensors: dict[str, Tensor]
     layout: Layout
     on_fnuz: bool
-    _retired: tuple[ScaledTensor, ...] = ()
+    joint: Any = None  # the `Joint` that its codes lie in
+    settled = False  # once it is too late to move it into one
+    _retired: tuple[object, ...] = ()
 
     @functools.cached_property
     def mirrors(self) -> WeakIdKeyDictionary:
@@ -61,7 +63,7 @@ class HeldWeight:
 
     def refill(self, weight: ScaledTensor) -> None:
         """Takes the values of a `weight` of the same shape, into the same memory if it has the same types too."""
-        old = self.value
+        old, self.settled = self.value, True
         assert old is not None  # nothing writes to a weight while it is traced
         with torch.inference_mode(False), vendor.selected(old.device):
             weight = as_ocp(weight.to(old.device))
@@ -69,13 +71,17 @@ class HeldWeight:
                 self._hold(old)
                 for mirror, part in self.mirrors.items():
                     as_bits(mirror).data.copy_(as_bits(getattr(old, part)))
+                if self.joint:
+                    self.joint.follow()
                 return
             new = _prepared(weight)
-            if (held := old._prepared) and held.token:  # it has run, maybe in a graph, which must now give NaN
+            # It may have run in a graph, which must now give NaN.
+            if (held := old._prepared) and (held.token or self.joint):
                 as_bits(held.data).fill_(0x80 if held.data.dtype != in_family(held.data.dtype, "ocp") else 0xFF)
                 for scales in (held.scale, *held.named.values()) if held.length is not None else ():
                     as_bits(scales).fill_(0xFF if scales.itemsize == 1 else torch.nan)  # E2M1 has none
-                self._retired += (old,)
+                self._retired += (old, self.joint)
+            self.joint = None
             self._hold(new)
             self.mirrors.clear()
 

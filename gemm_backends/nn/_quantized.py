@@ -1,6 +1,7 @@
 """`QuantizedLinear`: the layer that serves from an FP8 weight."""
 
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any, cast
 
@@ -11,6 +12,7 @@ from gemm_backends._formats.blocks import SCALINGS, Scaling
 from gemm_backends._formats.encodings import WIDE_DTYPES, check_dtype
 from gemm_backends._formats.tensor import ScaledTensor, check_scaled, check_tensor
 from gemm_backends._ops.checks import check_output
+from gemm_backends._ops.dispatch import is_dynamo_compiling
 from gemm_backends._ops.linear import linear
 from gemm_backends.nn import _hosts, _state
 from gemm_backends.nn._checks import autocast_dtype, backend_repr, checked_activations, checked_backend, checked_recipe
@@ -20,6 +22,15 @@ from gemm_backends.nn._policy import is_plain_linear
 from gemm_backends.nn._weight import QuantizedWeight, parameter
 
 _WITH_STATIC_SCALE = ("auto", "tensorwise", SCALINGS["tensorwise"], "nvfp4")  # values of `activations`
+
+
+class _Sharing(threading.local):
+    """Set while a module runs whose layers share a GEMM. It gives a layer's result for an input, or None."""
+
+    results: Callable[[torch.nn.Module, Tensor], Tensor | None] | None = None
+
+
+sharing = _Sharing()
 
 
 class QuantizedLinear(WeightHolder, torch.nn.Linear):
@@ -158,6 +169,8 @@ class QuantizedLinear(WeightHolder, torch.nn.Linear):
             return scale
 
     def forward(self, input: Tensor) -> Tensor:
+        if not is_dynamo_compiling() and sharing.results and (result := sharing.results(self, input)) is not None:
+            return result
         if isinstance(input, Tensor) and (dtype := autocast_dtype(input)) is not None:
             input = input.to(dtype)
         if self.input_scale_ub is not None:

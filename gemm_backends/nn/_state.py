@@ -1,6 +1,7 @@
 """The tensors in a `QuantizedLinear`'s state dict, which keep codes from passing for values and write through."""
 
 from collections.abc import Callable, Mapping
+from multiprocessing.reduction import ForkingPickler
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -153,7 +154,14 @@ def e4m3(bits: Tensor) -> Tensor:
     return bits.view(E4M3)
 
 
+def _for_another_process(entry: Codes) -> Any:
+    """A GPU shares only whole allocations, and the codes of layers that share a GEMM are parts of one."""
+    is_part = entry.is_cuda and not entry.untyped_storage().resizable()
+    return (entry.clone() if is_part else entry).__reduce_ex__(2)
+
+
 torch.serialization.add_safe_globals([codes, e4m3])
+ForkingPickler.register(Codes, _for_another_process)
 
 
 def linked(tensor: Tensor, held: HeldWeight, part: str) -> Entry:

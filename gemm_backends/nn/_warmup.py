@@ -18,6 +18,7 @@ from gemm_backends._runtime.probe import describe, resolve
 from gemm_backends._spec import rows
 from gemm_backends.nn._checks import autocast_dtype
 from gemm_backends.nn._experts import Experts
+from gemm_backends.nn._fused_calls import shared_products
 from gemm_backends.nn._linear import Linear
 from gemm_backends.nn._quantized import QuantizedLinear
 from gemm_backends.nn._quantized_experts import QuantizedExperts
@@ -129,6 +130,24 @@ def _uses(model: Module, top_k: int | None, zeros: _Zeros) -> Iterator[_Use]:
                     for dtype in dict.fromkeys((stack.dtype, torch.float32)):  # routers give either
                         routing = functools.partial(_routing, len(stack), choices, dtype, stack.device, zeros)
                         yield from _use(layer, stack, layer.hidden_size, zeros, routing, (choices, dtype))
+            else:
+                yield from _fused_use(layer, zeros)
+
+
+def _fused_use(module: Module, zeros: _Zeros) -> Iterator[_Use]:
+    """Its layers have their own uses too, for when a hook, a gradient or a compiler keeps them apart."""
+    with torch.no_grad():
+        found = shared_products(module)
+    if found is None:
+        return
+    weight = found.layers[0].weight
+
+    @torch.no_grad()
+    def call(count: int) -> None:
+        found.run(zeros(count, weight.shape[1], autocast_dtype(weight) or weight.dtype, weight.device))
+
+    forms = [(layer.extra_repr(), layer.weight.dtype, _holding(layer.weight)) for layer in found.layers]
+    yield _Use((*forms, found.variant), weight.device, call, _served_counts)
 
 
 def _top_k(layer: Any, parent: Module | None, model: Module) -> tuple[int, ...]:

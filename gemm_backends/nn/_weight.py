@@ -175,6 +175,8 @@ class QuantizedWeight(QuantizedTensor):
             for part in parts_of(new).values() if self.is_meta else ():
                 as_bits(part).zero_()
             held = HeldWeight(new)
+        else:
+            held.settled = True
         self._become(_alias(held, probe.dtype if probe.dtype in SHOWN_DTYPES else self.dtype))
 
     def _become(self, other: "QuantizedWeight") -> None:

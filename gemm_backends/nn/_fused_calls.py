@@ -1,0 +1,193 @@
+"""One call of a fused module. It runs as it was written if anything would otherwise be skipped, or could be stale."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+
+from gemm_backends._formats.encodings import WIDE_DTYPES
+from gemm_backends._ops.chains import scaling_between, shared_block
+from gemm_backends._ops.dispatch import active_modes
+from gemm_backends._ops.linear import linear
+from gemm_backends._ops.quantize import quantize
+from gemm_backends._spec.problem import Gate
+from gemm_backends.nn._checks import autocast_dtype
+from gemm_backends.nn._dataflow import GatedMlp, Siblings
+from gemm_backends.nn._joint import Joint
+from gemm_backends.nn._quantized import QuantizedLinear, sharing
+from gemm_backends.nn._weight import QuantizedWeight
+
+_FUNCTIONS: dict[Any, Gate] = {torch.nn.functional.silu: "silu", torch.nn.functional.gelu: "gelu"}
+_GELUS: dict[str, Gate] = {"none": "gelu", "tanh": "gelu_tanh"}
+_CLASSES: dict[tuple[str, str], Gate] = {
+    (torch.nn.SiLU.__module__, "SiLU"): "silu",
+    ("transformers.activations", "SiLUActivation"): "silu",
+    ("transformers.activations", "GELUActivation"): "gelu",
+    ("transformers.activations", "GELUTanh"): "gelu_tanh",
+    ("transformers.activations", "NewGELUActivation"): "gelu_tanh",
+}
+
+
+def run_siblings(module: Any, found: Siblings, written: Any, arguments: Any, named: Any) -> Any:
+    children = module._modules
+    layers = [children.get(name) for name in found.layers]
+    joint = _joint_of(layers)
+    if joint is None or not all(_is_bare(children.get(name)) for name in found.others):
+        return written(module, *arguments, **named)
+    sharing.results = _Results(layers, joint, found.takes_strides)
+    try:
+        return written(module, *arguments, **named)
+    finally:
+        sharing.results = None
+
+
+def run_mlp(module: Any, found: GatedMlp, written: Any, arguments: Any, named: Any) -> Any:
+    layers, down = [module._modules.get(name) for name in found.layers], module._modules.get(found.down)
+    joint = _joint_of(layers) if len(arguments) == 1 and not named and down is not None else None
+    if joint and (gate := _gate_of(module, found.activation, joint)) and (x := _input(arguments[0], joint)) is not None:
+        is_ours = _own_weight(down) is not None
+        return _mlp(layers, joint, gate, down, x) if is_ours else down(_product(layers, joint, x, gate))
+    return written(module, *arguments, **named)
+
+
+class Products(NamedTuple):
+    """Just the GEMMs that a call of a module would share."""
+
+    run: Callable[[Tensor], object]  # takes the layers' input
+    layers: list[Any]
+    variant: object  # what else their plans depend on
+
+
+def shared_products(module: Any) -> Products | None:
+    if not hasattr(type(module), "_dataflow") or (found := module._dataflow) is None:
+        return None
+    layers = [module._modules.get(name) for name in found.layers]
+    if (joint := _joint_of(layers)) is None:
+        return None
+    if isinstance(found, Siblings):
+        return Products(functools.partial(_siblings, layers, joint, found.takes_strides), layers, found.takes_strides)
+    if (gate := _gate_of(module, found.activation, joint)) is None:
+        return None
+    if _own_weight(down := module._modules.get(found.down)) is None:
+        return Products(functools.partial(_product, layers, joint, gate=gate), layers, gate)
+    return Products(functools.partial(_mlp, layers, joint, gate, down), [*layers, down], gate)
+
+
+class _Results:
+    """Those of one call of the module. The first layer computes them all, and each of the others collects its own."""
+
+    __slots__ = ("joint", "layers", "left", "takes_strides", "x")
+
+    def __init__(self, layers: list[Any], joint: Joint, takes_strides: bool) -> None:
+        self.layers, self.joint, self.takes_strides = layers, joint, takes_strides
+        self.left: list[Tensor] = []
+        self.x: Tensor | None = None
+
+    def __call__(self, layer: Module, x: Tensor) -> Tensor | None:
+        """None if the layer is to compute its own."""
+        if self.left:
+            is_next = x is self.x and layer is self.layers[-len(self.left)]
+            if not is_next or len(self.left) == 1:
+                sharing.results = None
+            return self.left.pop() if is_next else None
+        if layer is not self.layers[0] or (cast := _input(x, self.joint)) is None:
+            return None
+        self.x, self.left = x, list(reversed(_siblings(self.layers, self.joint, self.takes_strides, cast)))
+        return self.left.pop()
+
+
+def _siblings(layers: Sequence[Any], joint: Joint, takes_strides: bool, x: Tensor) -> Sequence[Tensor]:
+    if not takes_strides and layers[0].activations == "auto":
+        weights, backend = [layer._parameters["weight"]._held.value for layer in layers], layers[0].backend
+        if block := shared_block(x, joint.weight, weights, backend):
+            scaled, biases = quantize(x, block), (layer._parameters["bias"] for layer in layers)
+            pairs = zip(weights, biases, strict=True)
+            return [linear(scaled, weight, bias, out_dtype=x.dtype, backend=backend) for weight, bias in pairs]
+    # Autograd must not take them for views of one tensor, or a write to one would spoil the others for it.
+    parts: Sequence[Tensor] = _product(layers, joint, x).unsafe_split_with_sizes(joint.sizes, -1)
+    return parts if takes_strides else [part.contiguous() for part in parts]
+
+
+def _mlp(layers: Sequence[Any], joint: Joint, gate: Gate, down: Any, x: Tensor) -> Any:
+    weight, backend, scaling = down._parameters["weight"]._held.value, down.backend, None
+    if down.activations == layers[0].activations == "auto" and backend == layers[0].backend:
+        scaling = scaling_between(x, joint.weight, gate, weight, backend)
+    hidden, bias = _product(layers, joint, x, gate, scaling), down._parameters["bias"]
+    return linear(hidden, weight, bias, activations=down.activations, backend=backend, out_dtype=x.dtype)
+
+
+def _product(
+    layers: Sequence[Any], joint: Joint, x: Tensor, gate: Gate | None = None, scaling: str | None = None
+) -> Any:
+    """The biases are joined in each call, since nothing tells of a write to one."""
+    first = layers[0]
+    bias = None if first._parameters["bias"] is None else torch.cat([layer._parameters["bias"] for layer in layers])
+    activations, backend = first.activations, first.backend
+    return linear(x, joint.weight, bias, activations=activations, backend=backend, gate=gate, out_scaling=scaling)
+
+
+def _is_bare(module: Module | None) -> bool:
+    """Whether a call of it would run its class's `forward`, and nothing else."""
+    if module is None:
+        return False
+    own = module.__dict__
+    return not (own["_forward_hooks"] or own["_forward_pre_hooks"] or "forward" in own or "_compiled_call_impl" in own)
+
+
+def _own_weight(layer: Any) -> Any:
+    """The memory of a layer that only calls `linear` on its input, with no gradient for its bias. Otherwise None."""
+    if type(layer) is not QuantizedLinear or not _is_bare(layer) or "bias" not in layer._parameters:
+        return None
+    weight: Any = layer._parameters["weight"]
+    if layer._input_scale is not None or layer.input_scale_ub is not None or type(weight) is not QuantizedWeight:
+        return None
+    bias = layer._parameters["bias"]
+    if weight._views or (bias is not None and bias.requires_grad and torch.is_grad_enabled()):
+        return None
+    return weight._held
+
+
+def _joint_of(layers: Sequence[Any]) -> Joint | None:
+    """Theirs, if one product with it does all that calling them would."""
+    first = layers[0]
+    held: Any = _own_weight(first)
+    joint: Joint | None = held and held.joint
+    if joint is None or len(joint.members) != len(layers):
+        return None
+    if _global_forward_hooks or _global_forward_pre_hooks or active_modes():
+        return None
+    settings = first.activations, first.backend, first._parameters["bias"] is None
+    for layer, member, version in zip(layers, joint.members, joint.versions, strict=True):
+        if layer is not first:
+            held = _own_weight(layer)
+            if held is None or (layer.activations, layer.backend, layer._parameters["bias"] is None) != settings:
+                return None
+        if held.joint is not joint or held.tensors["scales"]._version != version or held is not member():
+            return None
+    return joint
+
+
+def _input(x: Any, joint: Joint) -> Tensor | None:
+    """As the layers would cast it. None if it needs a gradient, or is wrong: their errors name their own weights."""
+    if type(x) is not Tensor or (x.requires_grad and torch.is_grad_enabled()) or x.is_nested:
+        return None
+    x = x if (dtype := autocast_dtype(x)) is None else x.to(dtype)
+    return x if x.dim() > 1 and x.size(-1) == joint.width and x.dtype in WIDE_DTYPES else None
+
+
+def _gate_of(module: Any, activation: Any, joint: Joint) -> Gate | None:
+    if joint.sizes[0] != joint.sizes[1]:  # which broadcast, or fail
+        return None
+    if isinstance(activation, str):
+        activation = module._modules.get(activation) or module.__dict__.get(activation)
+    if not isinstance(activation, Module):
+        return next((gate for function, gate in _FUNCTIONS.items() if function is activation), None)
+    if not _is_bare(activation):
+        return None
+    if type(activation) is torch.nn.GELU:
+        return _GELUS.get(activation.approximate)
+    return _CLASSES.get((type(activation).__module__, type(activation).__name__))
