@@ -251,6 +251,13 @@ def moe_model(rows: Rows) -> Lines:
 
 
 @table_block
+def dense_model(rows: Rows) -> Lines:
+    yield "", "BF16, us", *(f"{recipe}, x BF16" for recipe in RECIPES)
+    for title, row in rows.items():
+        yield title, f"{row['BF16']:.0f}", *(f"{row['BF16'] / row[recipe]:.2f}" for recipe in RECIPES)
+
+
+@table_block
 def titan_training(rows: Rows) -> Lines:
     yield "", "Final loss", "Beside BF16"
     yield from ((name, f"{row['final loss']:.4f}", f"{row['rise']:+.2%}") for name, row in rows.items())

@@ -1,17 +1,19 @@
-"""Whole models in transformers: the memory that quantising on load takes, and the speed of a mixture of experts."""
+"""Whole models in transformers: the memory that quantising on load takes, and the speed of converted ones."""
 
 import copy
 import ctypes
 import functools
 import multiprocessing
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+from candidates import require
 from convert import resident_bytes
-from record import Row, Rows
-from session import EAGER, GRAPHS, Benchmark, Call, Session
+from record import RECIPES, Row, Rows
+from session import EAGER, GRAPHS, Benchmark, Call, Session, regrouped
 
 import gemm_backends as gb
 
@@ -29,6 +31,10 @@ LOADED = {
 QWEN3_30B = {"vocab_size": 151_936, "hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4}
 QWEN3_30B |= {"head_dim": 128, "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8}
 QWEN3_30B |= {"norm_topk_prob": True, "num_hidden_layers": 4}
+# Llama-3-8B has 32.
+LLAMA_8B = {"vocab_size": 128_256, "hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32}
+LLAMA_8B |= {"num_key_value_heads": 8, "head_dim": 128, "num_hidden_layers": 8}
+ALLOWED_ERROR = 0.5  # of the logits beside BF16's. Random layers magnify FP8's, and unrelated logits are at 1.4
 CONTEXT = 256  # tokens in the cache at a decode step
 
 
@@ -38,6 +44,10 @@ def random_model(kind: str, sizes: dict[str, Any], device: torch.device | str) -
     torch.manual_seed(0)
     with torch.device(device):
         return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes), dtype=torch.bfloat16).eval()
+
+
+def sharing_parameters(model: Any) -> Any:
+    return copy.deepcopy(model, {id(each): each for each in model.parameters()})
 
 
 def load_peak(folder: str, first: str) -> Row:
@@ -70,17 +80,25 @@ def prompt(model: Any, tokens: int) -> Call:
     return functools.partial(model, ids.to(model.device), use_cache=False, logits_to_keep=1)
 
 
-def decode_step(model: Any, rows: int) -> Call:
-    """Always at the same place in a static cache, however often it is replayed."""
-    from transformers import StaticCache
+def decode_step(model: Any, rows: int, masked: bool = True) -> Call:
+    """Always at the last place in a static cache, however often it is replayed. So a mask hides nothing.
 
+    Given one, as it is under `generate`, transformers' attention copies the cache for each group of heads.
+    """
+    from transformers import AttentionInterface, StaticCache
+
+    if not masked:  # it makes no mask for a name that it does not know
+        AttentionInterface.register("unmasked", AttentionInterface()["sdpa"])
+        model = sharing_parameters(model)
+        model.config._attn_implementation = "unmasked"
     ids = torch.randint(model.config.vocab_size, (rows, CONTEXT), generator=torch.Generator().manual_seed(0))
     cache, last = StaticCache(model.config, max_cache_len=CONTEXT), ids[:, -1:].to(model.device)
     places = torch.full_like(last, CONTEXT - 1)
-    mask = torch.ones(rows, 1, 1, CONTEXT, dtype=torch.bool, device=model.device)
+    mask = torch.ones(rows, 1, 1, CONTEXT, dtype=torch.bool, device=model.device) if masked else None
     shape = (rows, model.config.num_key_value_heads, CONTEXT - 1, model.config.head_dim)
+    seeded = torch.Generator(model.device).manual_seed(0)
     for layer in range(model.config.num_hidden_layers):
-        cache.update(*torch.randn(2, *shape, dtype=model.dtype, device=model.device), layer)
+        cache.update(*torch.randn(2, *shape, dtype=model.dtype, device=model.device, generator=seeded), layer)
     lengths = [layer.cumulative_length for layer in cache.layers]
 
     def step() -> torch.Tensor:
@@ -109,6 +127,36 @@ def speed(session: Session, case: tuple[dict[str, Any], int, bool]) -> Row:
     return session.time_graphs({name: [call] for name, call in calls.items()}) if decodes else session.time_steps(calls)
 
 
+@torch.no_grad()
+def dense_speeds(session: Session, case: tuple[dict[str, Any], int, int]) -> Row:
+    """The converted models share the wide one's embeddings and output layer."""
+    sizes, tokens, batch = case
+    models = {"BF16": (wide := random_model("llama", sizes, session.device))}
+    for recipe in RECIPES:
+        models[recipe] = gb.nn.convert(sharing_parameters(wide), recipe, inference=True)
+
+    def timed(title: str, make: Callable[[Any, int], Call], rows: int, in_graph: bool) -> Row:
+        calls = {name: make(model, rows) for name, model in models.items()}
+        wanted, *found = (getattr(result := call(), "logits", result).float() for call in calls.values())
+        for recipe, logits in zip(RECIPES, found, strict=True):
+            error = float((logits - wanted).norm() / wanted.norm())
+            require(error <= ALLOWED_ERROR, f"{title} in {recipe}", error)
+        row = (
+            session.time_graphs({name: [each] for name, each in calls.items()})
+            if in_graph
+            else session.time_steps(calls)
+        )
+        return {f"{title}: {name}": time for name, time in row.items()}
+
+    return (
+        timed(f"a prompt of {tokens} tokens", prompt, tokens, False)
+        | timed("a decode step", decode_step, 1, True)
+        | timed(f"a decode step of {batch} sequences", decode_step, batch, True)
+        | timed("the same with no mask", functools.partial(decode_step, masked=False), batch, True)
+        | timed("a decode step in eager mode", decode_step, 1, False)
+    )
+
+
 def with_speeds(rows: Rows) -> Rows:
     return {
         title: row | {"speed": min(time for name, time in row.items() if name != RECIPE) / row[RECIPE]}
@@ -128,5 +176,12 @@ moe_model = Benchmark(
     },
     speed,
     with_speeds,
+    ("transformers",),
+)
+dense_model = Benchmark(
+    f"the prompt and the eager step: {EAGER}; the other steps: {GRAPHS}",
+    {"Llama-3-8B": (LLAMA_8B, 4096, 64)},
+    dense_speeds,
+    regrouped,
     ("transformers",),
 )

@@ -37,7 +37,7 @@ MODULES = {
     "grouped": ("grouped", "deep_gemm"),
     "moe": ("moe", "moe_models", "moe_memory", "swiglu_mlp"),
     "expert_training": ("expert_training", "expert_loss"),
-    "in_transformers": ("load_memory", "moe_model"),
+    "in_transformers": ("load_memory", "moe_model", "dense_model"),
     "in_torchtitan": ("titan_training",),
     "host_time": ("host", "host_training", "first_calls"),
     "first_minute": ("new_counts", "empty_cache", "after_warmup"),

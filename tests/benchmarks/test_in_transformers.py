@@ -1,4 +1,4 @@
-"""The benchmark of a whole mixture of experts, at a tiny size."""
+"""The benchmarks of whole models, at a tiny size."""
 
 import in_transformers
 import pytest
@@ -17,7 +17,16 @@ def test_each_implementation_is_timed(decodes):
     assert len(row) == 3 and in_transformers.with_speeds({"": row})[""]["speed"] > 0
 
 
+def test_each_recipe_of_the_dense_model_is_timed():
+    sizes = {name: SIZES.get(name, 64) for name in in_transformers.LLAMA_8B}
+    row = in_transformers.dense_speeds(Session(torch.device("cpu"), rehearsal=True), (sizes, 4, 2))
+    table = in_transformers.dense_model.summarise({"": row})
+    assert len(table) == 5 and all({"BF16", "tensorwise", "mxfp8"} < set(each) for each in table.values())
+
+
 @torch.no_grad()
-def test_a_decode_step_can_be_repeated():
-    step = in_transformers.decode_step(in_transformers.random_model("qwen3_moe", SIZES, "cpu"), 2)
+def test_a_decode_step_can_be_repeated_and_needs_no_mask():
+    model = in_transformers.random_model("qwen3_moe", SIZES, "cpu").float()
+    step = in_transformers.decode_step(model, 2)
     assert_same(step(), step())
+    torch.testing.assert_close(in_transformers.decode_step(model, 2, masked=False)(), step())
