@@ -349,6 +349,27 @@ def first_calls(rows: Rows) -> Lines:
     yield from ((call, cell(row, "s")) for call, row in rows.items())
 
 
+@table_block
+def new_counts(rows: Rows) -> Lines:
+    yield "Call", *RECIPES, "BF16"
+    yield from (
+        (f"`{call}`", *(cell(row, own, style=".2f") for own in (*RECIPES, "BF16"))) for call, row in rows.items()
+    )
+
+
+@table_block
+def empty_cache(rows: Rows) -> Lines:
+    yield "Weight", "Seconds in all", "Stalls over 50 ms", "The longest, s"
+    yield from ((own, cell(row, "s"), f"{row['stalls']:.0f}", cell(row, "longest, s")) for own, row in rows.items())
+
+
+@table_block
+def after_warmup(rows: Rows) -> Lines:
+    yield "Layer", "`warmup`, s", "Median call, ms", "Slowest call, ms"
+    for layer, row in rows.items():
+        yield layer, cell(row, "warmup, s"), cell(row, "median call, ms", style=".2f"), cell(row, "slowest, ms")
+
+
 def exponent(value: float) -> str:
     return f"{value:.1e}".replace("e-0", "e-")
 

@@ -58,9 +58,8 @@ class Ranges(NamedTuple):
         return self._binds(top, device)
 
     def _binds(self, top: int, device: torch.device) -> Iterator[Task]:
-        tops = [own[-1] for own in rows.ranges(_LIKELY_ROWS)]
-        for own in sorted(tops, key=lambda own: (own < top, abs(own - top))):
-            for m in dict.fromkeys((rows.planned_rows(max(1, own - 1)), own)):
+        for span in sorted(rows.ranges(_LIKELY_ROWS), key=lambda span: (span[-1] < top, abs(span[-1] - top))):
+            for m in rows.planned_counts(span):
                 yield functools.partial(self._bind, m, device)
 
     def _bind(self, m: int, device: torch.device) -> None:

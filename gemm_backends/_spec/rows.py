@@ -7,6 +7,7 @@ from gemm_backends._formats.blocks import WHOLE, ceil_div, next_power_of_2, roun
 from gemm_backends._spec.problem import Matrix, Operand, Problem
 
 ALIGNED_ROWS = 16  # the libraries take multiples of this as they are, and may need other counts padded
+_FEW_ROWS = 256  # below this it shows that cuBLASLt also takes multiples of 4
 _MOST_ROWS = 2**20  # above this every count has a plan of its own
 
 
@@ -19,8 +20,16 @@ def range_top(rows: int) -> int:
 
 
 def planned_rows(rows: int) -> int:
-    """The count whose plan `rows` takes: the largest in its range that, like it, is or is not aligned."""
-    return range_top(rows) - (ALIGNED_ROWS < rows <= _MOST_ROWS and rows % ALIGNED_ROWS > 0)
+    """The count whose plan `rows` takes: the largest in its range that is as well aligned, and no better."""
+    top = range_top(rows)
+    if rows == top or rows % ALIGNED_ROWS == 0:
+        return top
+    return top - 4 if rows % 4 == 0 and rows < _FEW_ROWS else top - 1
+
+
+def planned_counts(span: range) -> list[int]:
+    """Those of a range, the largest first."""
+    return sorted({planned_rows(rows) for rows in span[-ALIGNED_ROWS:]}, reverse=True)
 
 
 def ranges(most: int) -> Iterator[range]:

@@ -95,7 +95,8 @@ def _served_counts(most: int) -> list[int]:
     """
     spans, step = list(rows.ranges(most)), rows.ALIGNED_ROWS
     picks = [(own[-1], own[-1] - 1, own[0], own[0] + step - 1, own[-1] // step * step) for own in spans]
-    counts = (most, *itertools.chain.from_iterable(zip(*picks, strict=True)), *range(1, step))
+    planned = (count for own in spans for count in rows.planned_counts(own))
+    counts = (most, *itertools.chain.from_iterable(zip(*picks, strict=True)), *planned, *range(1, step))
     return [count for count in dict.fromkeys(counts) if 0 < count <= most]
 
 

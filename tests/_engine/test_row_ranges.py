@@ -45,9 +45,9 @@ def test_the_ranges_cover_every_count_and_stay_within_a_row_of_tiles():
     for each in rows.ranges(8192):
         assert (each[0] - 1) // 128 == (each[-1] - 1) // 128
         for m in each:
-            assert m <= rows.planned_rows(m) <= each[-1] and (
-                m <= 16 or (m % 16 == 0) == (rows.planned_rows(m) % 16 == 0)
-            )
+            planned = rows.planned_rows(m)
+            assert m <= planned <= each[-1] and planned in rows.planned_counts(each)
+            assert (m % 16 == 0) == (planned % 16 == 0) and (m > 256 or (m % 4 == 0) == (planned % 4 == 0))
 
 
 @pytest.fixture
@@ -97,8 +97,8 @@ def _calls(recipe, n=384, k=256):
 def test_a_second_count_of_a_range_is_not_planned_and_gets_the_launches_of_a_fresh_process(launched, recipe):
     draw = random.Random(recipe)
     for name, call in _calls(recipe).items():
-        for each in draw.sample(list(rows.ranges(1536))[2:], 6):
-            first, second = draw.sample([m for m in each if m % 16], 2)
+        for each in draw.sample(list(rows.ranges(1536))[3:], 6):
+            first, second = draw.sample([m for m in each if m % 4], 2)
             cache.clear_all()
             wanted = launched(call, second)
             cache.clear_all()
@@ -109,9 +109,9 @@ def test_a_second_count_of_a_range_is_not_planned_and_gets_the_launches_of_a_fre
 
 def test_a_known_range_lets_no_wrong_argument_through(launched):
     w, x = gb.quantize(torch.randn(128, 256), "rowwise"), torch.randn(48, 256).bfloat16()
-    scales = {"activations": "rowwise", "input_scale": torch.ones(40, 1)}
-    gb.linear(x[:40], w, out=x.new_empty(40, 128)), gb.linear(x[:40], w, **scales)
-    for wrong in (x.new_empty(40, 128), x.new_empty(41, 127), x.new_empty(1, 128).expand(41, 128)):
+    scales = {"activations": "rowwise", "input_scale": torch.ones(42, 1)}
+    gb.linear(x[:42], w, out=x.new_empty(42, 128)), gb.linear(x[:42], w, **scales)
+    for wrong in (x.new_empty(42, 128), x.new_empty(41, 127), x.new_empty(1, 128).expand(41, 128)):
         with pytest.raises(ValueError, match="out has shape"):
             gb.linear(x[:41], w, out=wrong)
     with pytest.raises(ValueError, match="input_scale has shape"):
@@ -128,14 +128,14 @@ def test_a_tuned_count_keeps_its_winner_and_does_not_pass_it_on(launched, monkey
     plan = gb.explain_matmul(gb.quantize(x[:41], "rowwise"), w.T)
     other = {"decode": "prefill", "prefill": "decode"}[plan.route.name]
     tuning.store(probe.describe("cpu"), {plan.problem: tuning.Winner("hopper", other, (), 1.0)})
-    for order in ((40, 41, 42), (41, 40, 42)):
+    for order in ((39, 41, 42), (41, 39, 42)):
         cache.clear_all()
-        assert {m: kernel(m) for m in order} == {40: plan.route.name, 41: other, 42: plan.route.name}
+        assert {m: kernel(m) for m in order} == {39: plan.route.name, 41: other, 42: plan.route.name}
 
 
 @pytest.mark.parametrize("recipe", RECIPES if torch.cuda.is_available() else ["blockwise"])
 def test_a_results_bits_do_not_depend_on_the_counts_before(hopper_kernels, recipe):
-    n, k, counts = (4096, 2048, (5, 35, 131, 530, 2051)) if hopper_kernels == "cuda" else (64, 256, (5,))
+    n, k, counts = (4096, 2048, (5, 33, 129, 530, 2051)) if hopper_kernels == "cuda" else (64, 256, (5,))
     x, weight = (torch.randn(m, k, device=hopper_kernels).bfloat16() for m in (counts[-1] + 2, n))
     w = gb.prepare(gb.quantize(weight, RECIPES[recipe][1]))
     for m in counts:
@@ -152,10 +152,11 @@ def test_a_results_bits_do_not_depend_on_the_counts_before(hopper_kernels, recip
 @pytest.mark.parametrize(("backend", "recipe"), [*(("library", own) for own in list(RECIPES)[:3]), ("triton", "mxfp8")])
 def test_other_backends_serve_a_range_though_some_of_its_counts_need_padding(hopper, backend, recipe):
     (scaling, weight_scaling), backend = RECIPES[recipe], "cublaslt" if backend == "library" else backend
-    x, w = randn(32, 256, device=hopper), gb.quantize(randn(32, 256, device=hopper), weight_scaling)
-    for first in (20, 21):
+    x, w = randn(272, 256, device=hopper), gb.quantize(randn(32, 256, device=hopper), weight_scaling)
+    base = 16 if backend == "triton" else 256
+    for first in (base + 4, base + 5):
         cache.clear_all()
-        for m in (first, 22, 24):
+        for m in (first, base + 6, base + 8):
             a = gb.quantize(x[:m], scaling)
             assert_product(gb.matmul(a, w.T, backend=backend), a, w.T)
             assert_product(gb.linear(x[None, :m], w, activations=scaling, backend=backend)[0], a, w.T)

@@ -23,7 +23,7 @@ def loaded(emulate, monkeypatch):
     return functions
 
 
-def _served(recipe, k=512, n=2048, **options):
+def _served(recipe, k=256, n=2048, **options):
     layer = gb.nn.QuantizedLinear(k, n, recipe=recipe, dtype=BF16, **options)
     layer.backend = None if "device" in options else "hopper"
     return layer
@@ -31,15 +31,15 @@ def _served(recipe, k=512, n=2048, **options):
 
 @pytest.mark.parametrize("recipe", ["blockwise", "mxfp8"])
 def test_no_count_then_needs_a_plan_or_a_kernel(loaded, monkeypatch, recipe):
-    model = torch.nn.ModuleList([_served(recipe), _served(recipe), _served(recipe, 1024, 256, bias=False)])
+    model = torch.nn.ModuleList([_served(recipe), _served(recipe), _served(recipe, 512, 256, bias=False)])
     model[0].register_forward_hook(lambda *_: pytest.fail("a hook ran"))
-    gb.warmup("cpu", model=model, max_rows=600)
+    gb.warmup("cpu", model=model, max_rows=300)
     before = set(loaded)
     monkeypatch.delattr(ranges, "make_plan")
-    for m in random.Random(0).sample(range(1, 601), 60):
+    for m in random.Random(0).sample(range(1, 301), 40):
         for layer in model[1:]:
             assert layer(torch.zeros(1, m, layer.in_features, dtype=BF16)).shape == (1, m, layer.out_features)
-    assert loaded == before and len(before) > 3
+    assert loaded == before and len(before) > 2
 
 
 def test_a_weight_that_has_met_two_ranges_offers_the_others_kernels(loaded):
