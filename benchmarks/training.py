@@ -15,7 +15,7 @@ from torch import Tensor, nn
 import gemm_backends as gb
 
 LARGE = by_size([(8192, 4096, 14336)])  # tokens, width, hidden width
-TOKENS = {1024: (1024, 16384), 2048: (4096, 8192, 16384), 4096: (1024, 2048, 4096, 16384)}  # for each width
+TOKENS = {(1024, 3584): (1024, 16384), (2048, 5632): (2048, 4096, 8192), (4096, 14336): (1024, 2048, 4096)}  # by widths
 QUANTISATION_ERROR = 0.15  # of a gradient that has been through e5m2 twice, with some room
 
 Step = Callable[..., tuple[Tensor, ...]]
@@ -94,6 +94,6 @@ training = Benchmark(f"{EAGER}; us", LARGE, measure, noise=Noise(0.01))
 training_compiled = Benchmark(EAGER, LARGE, compiled, regrouped, needs=("torchao",), rehearsed=False)
 training_sizes = Benchmark(
     f"{EAGER}; speed over BF16",
-    by_size((tokens, width, width * 7 // 2) for width, counts in TOKENS.items() for tokens in counts),
+    by_size((tokens, *widths) for widths, counts in TOKENS.items() for tokens in counts),
     speeds,
 )

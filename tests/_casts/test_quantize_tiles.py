@@ -6,7 +6,12 @@ from support.operands import bits
 from support.oracle import BLOCKS, E4M3, E5M2, E8M0, assert_same, decode, quantise
 
 from gemm_backends._casts import quantize_tiles
+from gemm_backends._casts.quantize_torch import Quantisation
+from gemm_backends._formats.format import FORMATS
 from gemm_backends._ops.quantize_both import run_both, run_one
+from gemm_backends._runtime import nvrtc
+from gemm_backends._runtime.probe import describe
+from gemm_backends._spec.problem import Matrix
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 
@@ -72,6 +77,14 @@ def test_a_weights_scale_serves_its_transpose(device):
     data, scale = run_one(weight, None, BLOCKS["tensorwise"], E4M3)
     assert_cast(data, scale, weight, "tensorwise")
     assert_cast(*run_one(weight.T, scale, BLOCKS["tensorwise"], E4M3), weight.T, "tensorwise")
+
+
+@pytest.mark.parametrize(("scaling", "wide"), [("rowwise", BF16), ("128x128", F16), ("mxfp8", F32)], ids=str)
+def test_nvrtc_compiles_it(kernel_cache, scaling, wide):
+    (dtype, block, scale_dtype), x = FORMATS[scaling], Matrix.dense(wide, (256, 256))
+    launches, _ = quantize_tiles.describe(Quantisation(block, dtype, scale_dtype), x, [x] * 4, None, describe("sm_90"))
+    cubin = nvrtc.cubin(launches[0].source)
+    assert all(launch.function.name.encode() in cubin for launch in launches)
 
 
 @pytest.mark.gpu

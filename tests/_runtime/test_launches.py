@@ -37,6 +37,23 @@ def test_each_launch_gets_its_constants_with_its_pointers_and_maps_among_them(tm
     ]
 
 
+def test_a_program_repeats_the_watched_steps_at_other_addresses(tmp_path):
+    watch = "seen = []; note = lambda *step: seen.append(step); _native.watch(note); run("
+    again = """
+_native.watch(None)
+((step, addresses, stream),) = seen
+assert (addresses, stream) == ([1000, 0, 2**47], 11)
+del run
+_native.Program([(step, [(1, 24), None, (0, 0)])] * 2).run((4096, 500), 12)
+"""
+    done = run(tmp_path, PROGRAM.replace("\nrun(", f"\n{watch}") + again)
+    assert done.returncode == 0, done.stderr
+    assert [[name, *map(int, words)] for name, *words in map(str.split, done.stdout.splitlines())][2:] == [
+        ["first", 3, 12, 4096, 7, 524 + 2**33, *[0] * 17],
+        ["second", 4, 12, 4096 + 256, 5, *[0] * 14, 9, 524, 0, 0],
+    ] * 2
+
+
 def test_a_missing_address_launches_nothing(tmp_path):
     done = run(tmp_path, PROGRAM.replace("(1000, 0, 2**47)", "(1000, 0)"))
     assert "IndexError" in done.stderr and not done.stdout
