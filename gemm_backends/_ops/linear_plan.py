@@ -48,7 +48,7 @@ class LinearPlan:
         if self.how is None:
             return dataclasses.replace(plan, notes=("x: stays wide", *plan.notes))
         note = f"x: quantise to {block_name(self.how.block)}"
-        if _taken_wide(plan, self.wide):
+        if taken_wide(plan, self.wide):
             note = f"{note}, in the kernel that re-bases it"
         elif self._written_by_quantiser(plan):
             plan, note = _without_a_steps(plan), f"{note}, straight into the padded layout"
@@ -64,7 +64,7 @@ class LinearPlan:
             nonlocal into, fused, early
             if how is None:
                 return plan
-            into, fused = self._written_by_quantiser(plan), _taken_wide(plan, self.wide)
+            into, fused = self._written_by_quantiser(plan), taken_wide(plan, self.wide)
             plan = fused or (_without_a_steps(plan) if into else plan)
             early = _starts_early(plan)
             return plan
@@ -181,7 +181,7 @@ def _without_a_steps(plan: Plan) -> Plan:
     return dataclasses.replace(plan, steps=dataclasses.replace(plan.steps, a=OperandSteps()))
 
 
-def _taken_wide(plan: Plan, x: Side | None) -> Plan | None:
+def taken_wide(plan: Plan, x: Side | None) -> Plan | None:
     """The plan with `x` in the place of its quantised form, if the route's kernel takes that as it lies."""
     if x is None or x.copies or not plan.route.quantises or plan.steps.redoes:
         return None
@@ -232,7 +232,7 @@ def plan_linear(
         gemm = Gemm(Side.of(data, scale, block), weight, flipped, output, precision, backend, device)
         plan, offered = gemm.plan(), wide if input_scale is None else None
         planned = _with_rows(x, gemm.planned_rows)
-        if _taken_wide(plan, offered):  # the route's own pass then reads more
+        if taken_wide(plan, offered):  # the route's own pass then reads more
             seconds = device.moving_seconds(planned.numel() * (x.itemsize - 1))
         else:
             seconds = quantiser_seconds(planned, how, device, _starts_early(plan))
@@ -246,7 +246,8 @@ def plan_linear(
     plans, refusals = [], []
     shown = SCALINGS["mxfp8"] if weight.holding == "rebased" else weight.block[::-1] if flipped else weight.block
     # Under a scale that rows share, one large row would flush the others to zero.
-    for block in (*((1, columns) for _, columns in partner_blocks(shown, weight.scale.dtype)), None):
+    blocks = [(1, columns) for _, columns in partner_blocks(shown, weight.scale.dtype)]
+    for block in (*blocks, *[SCALINGS["rowwise"]] * ("row_scale" in weight.named), None):
         try:
             plans.append(candidate(block))
         except UnsupportedError as error:

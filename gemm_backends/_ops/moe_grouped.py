@@ -1,5 +1,6 @@
 """An expert layer as a sort, two grouped GEMMs and a sum, with each choice of activations and of feeding them."""
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -17,13 +18,16 @@ from gemm_backends._engine.gemm import Gemm, Output
 from gemm_backends._engine.matrices import Side
 from gemm_backends._formats.blocks import WHOLE, Block, block_name, parse_format, partner_blocks
 from gemm_backends._formats.encodings import in_family
-from gemm_backends._formats.format import Format
+from gemm_backends._formats.format import FORMATS, Format
 from gemm_backends._formats.stored import Stored
+from gemm_backends._ops.linear_plan import taken_wide
 from gemm_backends._ops.moe_layer import Layer, Run, Weight
 from gemm_backends._runtime import vendor
 from gemm_backends._runtime.cache import Bound
 from gemm_backends._spec.errors import UnsupportedError
 from gemm_backends._spec.plan import Plan
+
+_ROWWISE = FORMATS["rowwise"]
 
 
 @dataclass(frozen=True)
@@ -35,16 +39,19 @@ class Grouped:
     first: Gemm
     second: Gemm
     seconds: float
+    # A GEMM's activations, if its route takes them wide and quantises them itself.
+    taken: tuple[Side | None, Side | None] = (None, None)
 
     @property
     def quantised(self) -> int:
-        return (self.tokens is not None) + (not self.second.problem.a.is_wide)
+        return (not self.first.problem.a.is_wide) + (not self.second.problem.a.is_wide)
 
     def routes(self) -> str:
         return ", ".join(dict.fromkeys(gemm.plan().title for gemm in (self.first, self.second)))
 
     def steps(self) -> tuple[str | Plan, ...]:
         cast = f"quantise each token to {block_name(self.tokens.block)}" if self.tokens else "keep the tokens wide"
+        cast = "leave the tokens for the first GEMM to quantise" if self.taken[0] else cast
         feed = "the first GEMM gathers its rows" if self.first.problem.gathers else "write each to its rows"
         combine = "combine: add each token's weighted rows in float32, in slot order"
         return f"sort the slots by expert; {cast}; {feed}", self.first.plan(), self.second.plan(), combine
@@ -52,16 +59,20 @@ class Grouped:
     def bind(self) -> Bound[Run]:
         layer, place, gathers, plans = self.layer, self.layer.x.device, self.first.problem.gathers, list[Plan]()
 
-        def note(plan: Plan) -> Plan:
-            plans.append(plan)
-            return plan
+        def revise(wide: Side | None, plan: Plan) -> Plan:
+            plans.append(taken_wide(plan, wide) or plan)
+            return plans[-1]
 
-        bound = self.first.bind(place, note), self.second.bind(place)
-        first, second = (each.run for each in bound)
+        bound = [self.first.bind(place, functools.partial(revise, self.taken[0]))]
         feed = self._bind_feed(plans[-1].route.starts_early and runs_by_address(plans[-1]))
+        chosen = plans[-1]
+        bound.append(self.second.bind(place, functools.partial(revise, self.taken[1])))
+        if any(wide and not plan.adapted.a.is_wide for wide, plan in zip(self.taken, (chosen, plans[-1]), strict=True)):
+            raise UnsupportedError("the route that was to quantise the activations cannot run")
+        first, second = (each.run for each in bound)
         results = self.second.problem.out.allocate(torch.device("meta"))
         combine = bind_combine(results, layer.ids, layer.weights, layer.out, layer.experts, layer.device, True)
-        allocate, is_wide = vendor.allocator_like(layer.out, place), self.second.problem.a.is_wide
+        allocate, is_wide = vendor.allocator_like(layer.out, place), self.first.problem.epilogue.out_format is None
 
         def run(x: Tensor, ids: Tensor, weights: Tensor, up: Stored, down: Stored, *rest: Any) -> Tensor:
             # Each stage's result takes the name of its input, which frees that.
@@ -102,7 +113,7 @@ def _formats(layer: Layer) -> tuple[list[Format | None], list[Format | None]]:
 
     if layer.activations == "none" or (layer.activations == "auto" and not layer.device.is_gpu):
         return [None], [None]
-    is_rebased, span = layer.down.held.holding == "rebased", layer.down.block[1]
+    is_rebased, span = "norms" in layer.down.held.named, layer.down.block[1]
     is_mx = is_rebased or layer.down.held.scale.dtype != torch.float32
     # A re-based weight has one scale for each row, and so meets 1x128 blocks with no pass to re-base them.
     inner = [native("1x128")] * (not is_mx or is_rebased or span == WHOLE or span % 128 == 0)
@@ -113,6 +124,7 @@ def _formats(layer: Layer) -> tuple[list[Format | None], list[Format | None]]:
     # Under a scale that rows share, one large row would flush the others to zero.
     partners = partner_blocks(layer.gate_up.block, layer.gate_up.held.scale.dtype)
     tokens = [native((1, columns)) for _, columns in partners]
+    tokens += [native("rowwise")] * ("row_scale" in layer.gate_up.held.named)
     # NVFP4 is not exact in FP8, so FP8 activations would gain nothing against it.
     first, second = (weight.held.global_scale is None for weight in (layer.gate_up, layer.down))
     return [*tokens * first, None], [*inner * second, None]
@@ -136,7 +148,8 @@ def _feeds(layer: Layer, form: Format | None) -> Iterator[tuple[Tensor, Tensor |
     if tiles.can_spread(x.shape[1], how):
         data, scale = empty_rows((slots, x.shape[1]), x.dtype, how, device)
         yield data, scale, None, tiles.spread_seconds(slots, layer.experts, x.nbytes + data.nbytes, device)
-        if tiles.sorts_in_one_launch(slots, layer.experts):
+        # A kernel for four bits copies its tokens in any case, and so gathers them for nothing.
+        if tiles.sorts_in_one_launch(slots, layer.experts) and layer.gate_up.held.length is None:
             return
     if how is None:
         yield x, None, _integers(slots), 0.0
@@ -157,14 +170,35 @@ def grouped_candidates(layer: Layer, refusals: list[UnsupportedError]) -> Iterat
             refusals.append(error)
             return None
 
+    def taking(x: Tensor, weight: Weight, **more: Any) -> Iterator[tuple[Gemm, Side, float]]:
+        """The GEMM of an MXFP4 weight that is exact by rows, if its route quantises `x` to match."""
+        if layer.activations in ("auto", _ROWWISE.block) and device.is_gpu and "row_scale" in weight.held.named:
+            operand = empty_rows((len(x), x.shape[1]), x.dtype, quantisation_of(_ROWWISE), device)
+            gemm, wide = _gemm(layer, *operand, _ROWWISE, weight, **more), Side.of(x, None, (1, WHOLE))
+            if (seconds := seconds_of(gemm)) is not None and taken_wide(gemm.plan(), wide):
+                yield gemm, wide, seconds + device.moving_seconds(gemm.problem.m * x.shape[1] * (x.itemsize - 1))
+
+    def second_ways() -> Iterator[tuple[Format | None, Gemm, Side | None, float]]:
+        shape = (slots, layer.down.shape[2])
+        for between in inner:
+            operand = empty_rows(shape, layer.inner_dtype, quantisation_of(between) if between else None, device)
+            gemm = _gemm(layer, *operand, between, layer.down)
+            if (seconds := seconds_of(gemm)) is not None:
+                yield between, gemm, None, seconds
+        for way in taking(torch.empty(shape, dtype=layer.inner_dtype, device="meta"), layer.down):
+            yield None, *way
+
     feeds = [(form, feed) for form in tokens for feed in _feeds(layer, form)]
-    for between in inner:
-        how = quantisation_of(between) if between else None
-        operand = empty_rows((slots, layer.down.shape[2]), layer.inner_dtype, how, device)
-        second = _gemm(layer, *operand, between, layer.down)
-        if (later := seconds_of(second)) is None:
-            continue
+
+    @functools.cache
+    def first_ways(between: Format | None) -> list[tuple[Format | None, Gemm, Side | None, float]]:
+        epilogue, ways = {"gate": layer.gate, "out_format": between}, []
         for form, (data, scale, rows, feeding) in feeds:
-            first = _gemm(layer, data, scale, form, layer.gate_up, gate=layer.gate, out_format=between, rows=rows)
-            if (earlier := seconds_of(first)) is not None:
-                yield Grouped(layer, form, first, second, shared + feeding + earlier + later)
+            gemm = _gemm(layer, data, scale, form, layer.gate_up, **epilogue, rows=rows)
+            if (seconds := seconds_of(gemm)) is not None:
+                ways.append((form, gemm, None, feeding + seconds))
+        return [*ways, *((None, *way) for way in taking(layer.x, layer.gate_up, **epilogue, rows=_integers(slots)))]
+
+    for between, second, second_wide, later in second_ways():
+        for form, first, first_wide, earlier in first_ways(between):
+            yield Grouped(layer, form, first, second, shared + earlier + later, (first_wide, second_wide))

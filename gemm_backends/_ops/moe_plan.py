@@ -48,7 +48,20 @@ class Unsorted:
 
         def run(x: Tensor, ids: Tensor, weights: Tensor, up: Stored, down: Stored, *rest: Any) -> Tensor:
             out = allocate() if rest[2] is None else rest[2]
-            kernel(x, up.data, up.scale, down.data, down.scale, ids, weights, rest[0], rest[1], out)
+            kernel(
+                x,
+                up.data,
+                up.scale,
+                down.data,
+                down.scale,
+                ids,
+                weights,
+                rest[0],
+                rest[1],
+                out,
+                up.global_scale,
+                down.global_scale,
+            )
             return out
 
         return Bound(run, self.layer.device.provisional is None)
@@ -58,9 +71,10 @@ def _unsorted_candidates(layer: Layer) -> Iterator[Unsorted]:
     if layer.activations not in ("auto", "none") or 0 in (*layer.ids.shape, *layer.down.shape):
         return
     stacks = layer.gate_up, layer.down
-    if any(stack.held.length is not None for stack in stacks):  # such a backend knows only FP8
+    sides = [Side.of_weight(stack.held, stack.flipped, "grouped", stack.shape[2]) for stack in stacks]
+    if any(side.unpacks is not None for side in sides):
         return
-    up, down = (Side.of_weight(stack.held, stack.flipped, "grouped").operand for stack in stacks)
+    up, down = (side.operand for side in sides)
     up_bias, down_bias = (None if stack.bias is None else Matrix.of(stack.bias) for stack in stacks)
     x, ids, weights, out = map(Matrix.of, (layer.x, layer.ids, layer.weights, layer.out))
     described = ExpertLayer(x, up, down, ids, weights, up_bias, down_bias, out, layer.down.shape[2], layer.gate)

@@ -16,7 +16,7 @@ from gemm_backends._formats.tensor import ScaledTensor, format_of, parts_of, wra
 from gemm_backends._ops.rowwise_weight import rowwise_tensors
 from gemm_backends._spec.device import Device
 
-_ROW_MULTIPLE = 32  # elements, which are 16 bytes
+_ROW_MULTIPLES = (128, 32)  # of elements: whole words of scales, or at least 16 bytes of codes
 
 
 def prepare_four_bit(weight: ScaledTensor, most_extra_share: float, rebasing: Device | None) -> ScaledTensor:
@@ -26,13 +26,12 @@ def prepare_four_bit(weight: ScaledTensor, most_extra_share: float, rebasing: De
     """
     given = weight._stored
     *leading, rows, length = given.shape
-    padded = round_up(length, _ROW_MULTIPLE)
 
     def widths(length: int) -> tuple[int, int]:
         return packed_length(length), grid_shape((rows, length), given.block)[1]
 
-    if weight._transposed or sum(widths(padded)) > (1 + most_extra_share) * sum(widths(length)):
-        padded = length
+    longer = () if weight._transposed else (round_up(length, multiple) for multiple in _ROW_MULTIPLES)
+    padded = next((n for n in longer if sum(widths(n)) <= (1 + most_extra_share) * sum(widths(length))), length)
     data, scale = (torch.zeros((*leading, rows, n), dtype=torch.uint8, device=weight.device) for n in widths(padded))
     whole = None if given.global_scale is None else given.global_scale.new_empty(given.global_scale.shape)
     held = held_weight(data.view(E2M1), scale.view(given.scale.dtype), whole, (rows, length), given.block)

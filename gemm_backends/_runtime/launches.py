@@ -37,6 +37,8 @@ class Places(NamedTuple):
     given_scale: Place  # of a refillable weight
     rows: Place  # of `a`, if they are gathered
     out_scale: Place
+    global_scale: Place  # of an NVFP4 weight
+    row_scale: Place  # of an MXFP4 weight that is exact by rows
 
 
 GIVEN = Places(*(Place(index) for index in range(len(Places._fields))))

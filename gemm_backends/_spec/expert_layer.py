@@ -10,8 +10,8 @@ class ExpertLayer:
     """The arguments of `moe`, as matrices. `x` stays wide, and no size is zero.
 
     A backend that has `layer_seconds(layer, device)`, which is None if it cannot, also has `bind_layer(layer, device,
-    torch_device)`. That gives a kernel of (x, gate_up, its scales, down, its scales, ids, weights, both biases, out),
-    which reads only their addresses.
+    torch_device)`. That gives a kernel of (x, gate_up, its scales, down, its scales, ids, weights, both biases, out,
+    both global scales), which reads only their addresses.
     """
 
     x: Matrix  # [tokens, hidden]

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.four_bit import BLOCKS, four_bit
 from support.fused import factors
 from support.hopper import some
 from support.operands import framed, randn, relaid, scaled
@@ -18,8 +19,11 @@ EXPERTS = 5
 _CASES = [
     ("128x128", E4M3, BF16, "silu", 272, 144, 3, torch.int32),
     ("mxfp8", E5M2, F32, "gpt_oss", 656, 48, 10, torch.int64),
+    ("nvfp4", None, BF16, "silu", 288, 96, 2, torch.int32),
+    ("mxfp4", None, F16, "gpt_oss", 1312, 64, 4, torch.int32),
 ]
 _ON_A_CARD = [
+    ("mxfp4", None, BF16, "silu", 8224, 768, 8, torch.int64),
     ("rowwise", E4M3, F16, "gelu", 2048, 768, 8, torch.int64),
     ("tensorwise", E4M3, BF16, "gelu_tanh", 16, 4112, 1, torch.int32),
 ]
@@ -30,7 +34,8 @@ _ON_A_CARD = [
 )
 def test_a_ragged_layer(hopper_kernels, scaling, codes, dtype, gate, hidden, inner, top_k, id_type):
     device = hopper_kernels
-    stacks = [scaled((EXPERTS, *shape), scaling, device, codes) for shape in ((2 * inner, hidden), (hidden, inner))]
+    shapes = (EXPERTS, 2 * inner, hidden), (EXPERTS, hidden, inner)
+    stacks = [four_bit(n, scaling, device) if scaling in BLOCKS else scaled(n, scaling, device, codes) for n in shapes]
     biases = [randn(EXPERTS, stack.shape[1], device=device) if top_k > 1 else None for stack in stacks]
     x, weights = randn(4, hidden, dtype=dtype, device=device) / 16, randn(4, top_k, dtype=dtype, device=device)
     ids = torch.randint(EXPERTS, (4, top_k), dtype=id_type)
@@ -39,13 +44,13 @@ def test_a_ragged_layer(hopper_kernels, scaling, codes, dtype, gate, hidden, inn
     ids, (out, _) = relaid(ids.to(device), "transposed"), framed(4, hidden, dtype, device)
     layer = ExpertLayer(
         Matrix.of(x),
-        *(Side.of_weight(stack._stored, False, "grouped").operand for stack in stacks),
+        *(Side.of_weight(stack._stored, False, "grouped", stack.shape[2]).operand for stack in stacks),
         *(None if tensor is None else Matrix.of(tensor) for tensor in (ids, weights, *biases, out)),
         *(inner, gate),
     )
     assert few_tokens.seconds(layer, probe.describe(device)) > 0
     held = (tensor for stack in stacks for tensor in (stack.data, stack.scale))
-    few_tokens.bind(layer, out.device)(x, *held, ids, weights, *biases, out)
+    few_tokens.bind(layer, out.device)(x, *held, ids, weights, *biases, out, *(stack.global_scale for stack in stacks))
 
     gate_up, down = map(values, stacks)
     first, second = (torch.zeros(EXPERTS, 1, device=device) if bias is None else bias for bias in biases)

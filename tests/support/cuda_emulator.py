@@ -54,6 +54,10 @@ _INSTRUCTIONS = {
     ),
     "cp.async.ca.shared.global [%0], [%1], 4;": "cp_async(%0, %1, 4, 4)",
     "cp.async.cg.shared.global [%0], [%1], 16, %2;": "cp_async(%0, %1, 16, %2)",
+    "cp.async.ca.shared.global [%0], [%1], %2, %3;": "cp_async(%0, %1, %2, %3)",
+    "lop3.b32 %0, %1, %2, %3, 0xCA;": "%0 = %1 & %2 | ~%1 & %3",
+    "prmt.b32 %0, %1, %2, %3;": "%0 = %3 & 0x8888 ? ~0u : __byte_perm(%1, %2, %3)",  # signs are not modelled
+    "mul.rn.f16x2 %0, %0, %1;": "%0 = multiply_pairs(f16, %0, %1)",
     "ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];": (
         "const uint4 at = *static_cast<const uint4*>(%4); %0 = at.x, %1 = at.y, %2 = at.z, %3 = at.w"
     ),

@@ -109,6 +109,15 @@ inline __device__ void cp_async_word(void* target, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source) : "memory");
 }
 
+// 4, 8 or 16 bytes. `source` must be valid even if they are not wanted.
+template <int kBytes>
+inline __device__ void cp_async_or_zeros(void* target, const void* source, bool wanted) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+               :
+               : "r"(shared_address(target)), "l"(source), "n"(kBytes), "r"(wanted ? kBytes : 0)
+               : "memory");
+}
+
 // 16 bytes, of which those past `count` are zeros. wgmma's readers must `async_proxy_fence` once they have landed.
 inline __device__ void cp_async_piece(u32 target, const void* source, u32 count) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(count) : "memory");

@@ -94,6 +94,12 @@ inline __device__ u32 fold(u32 pair, float scale) {
   return pair;
 }
 
+// Two float16 values times two others.
+inline __device__ u32 multiply_halves(u32 pair, u32 factors) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(factors));
+  return pair;
+}
+
 inline __device__ float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 
 inline __device__ bool is_normal(float value) { return fabsf(value) >= 0x1p-126f && fabsf(value) <= 0x1.fffffep127f; }

@@ -1,7 +1,8 @@
 """`hopper`: our own sm_90 kernels, one for GEMMs with few rows and one for those with many."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -12,8 +13,8 @@ from gemm_backends._spec.errors import UnsupportedError
 from gemm_backends._spec.expert_layer import ExpertLayer
 from gemm_backends._spec.rows import with_rows
 from gemm_backends.backends import PROTOCOL_VERSION, Device, Kernel, Problem, Route
-from gemm_backends.backends._hopper import decode_tiles, few_tokens, source
-from gemm_backends.backends._hopper.designs import DESIGNS, MAX_EXTENT
+from gemm_backends.backends._hopper import decode_tiles, few_tokens, packed, source
+from gemm_backends.backends._hopper.designs import DESIGNS, FOUR_BIT_DESIGNS, FP8_DESIGNS, MAX_EXTENT, Design
 
 _ALIGNMENT_BYTES = 16  # what a tensor map asks of addresses and strides
 _MAX_STRIDE_BYTES = 2**40 - 1
@@ -38,28 +39,12 @@ class HopperBackend:
         if decode_tiles.scale_step(problem) is None:
             blocks = f"{block_name(a.block)} x {block_name(b.block)}"
             return f"it needs blocks that span a multiple of 32 along K; found {blocks}"
-        designs = {name: design for name, design in DESIGNS.items() if design.applies(problem)}
+        designs = {name: design for name, design in FP8_DESIGNS.items() if design.applies(problem)}
         if not designs:
             if problem.kind == "grouped_k":
                 return "along K it takes only FP8 operands, and not precision='exact'"
             return "precision='exact' rules out FP8 tensor cores, whose accumulators are narrower than float32"
-        return [
-            Route(
-                name,
-                ranked[0][0],
-                operand_alignment=_ALIGNMENT_BYTES,
-                max_stride_bytes=_MAX_STRIDE_BYTES,
-                outputs=ANY_OUTPUT_AND_BIAS,
-                accumulates=WIDE_DTYPES,
-                family="ocp",
-                by_address=True,
-                adapts=True,
-                starts_early=True,
-                **design.terms(problem),
-            )
-            for name, design in designs.items()
-            if max(problem.m, problem.n, problem.k) <= MAX_EXTENT and (ranked := design.ranked(problem, device))
-        ] or f"it takes sizes, and counts of tiles, up to {MAX_EXTENT}"
+        return _routes(designs, problem, device)
 
     def grouped_routes(self, problem: Problem, device: Device) -> Sequence[Route] | str:
         for dtype in (problem.a.data.dtype, problem.b.data.dtype):
@@ -74,6 +59,16 @@ class HopperBackend:
         if (out.groups or 0) * out.group_stride // out.strides[0] > MAX_EXTENT:
             return f"it takes up to {MAX_EXTENT} rows of outputs in all"
         return self.grouped_routes(problem, device)
+
+    def four_bit_routes(self, problem: Problem, device: Device) -> Sequence[Route] | str:
+        designs = {name: design for name, design in FOUR_BIT_DESIGNS.items() if design.applies(problem)}
+        if problem.kind not in ("dense", "grouped") or not designs:
+            return packed.WANTED
+        if not packed.reads_scales(problem):
+            return "it needs a four-bit weight's scales in rows that start at multiples of 4 bytes"
+        if problem.n * problem.routing.groups > MAX_EXTENT:
+            return f"it takes up to {MAX_EXTENT} rows of weights in all"
+        return _routes(designs, problem, device)
 
     def layer_seconds(self, layer: ExpertLayer, device: Device) -> float | None:
         return few_tokens.seconds(layer, device)
@@ -105,6 +100,26 @@ def _tiles(route: Route, problem: Problem, device: Device) -> tuple[int, ...]:
         if route.choice in ((), tiles):
             return _chosen.put(key, tiles)
     raise UnsupportedError(f"it has no tiles {route.choice} for this size")
+
+
+def _routes(designs: Mapping[str, Design[Any]], problem: Problem, device: Device) -> Sequence[Route] | str:
+    return [
+        Route(
+            name,
+            ranked[0][0],
+            operand_alignment=_ALIGNMENT_BYTES,
+            max_stride_bytes=_MAX_STRIDE_BYTES,
+            outputs=ANY_OUTPUT_AND_BIAS,
+            accumulates=WIDE_DTYPES,
+            family="ocp",
+            by_address=True,
+            adapts=True,
+            starts_early=True,
+            **design.terms(problem),
+        )
+        for name, design in designs.items()
+        if max(problem.m, problem.n, problem.k) <= MAX_EXTENT and (ranked := design.ranked(problem, device))
+    ] or f"it takes sizes, and counts of tiles, up to {MAX_EXTENT}"
 
 
 @contextlib.contextmanager

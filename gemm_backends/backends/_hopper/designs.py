@@ -16,7 +16,16 @@ from gemm_backends._spec.device import Device
 from gemm_backends._spec.problem import Problem
 from gemm_backends._spec.rows import with_rows
 from gemm_backends.backends import Kernel
-from gemm_backends.backends._hopper import decode, decode_tiles, prefill, prefill_tiles, rebase, widen_tokens
+from gemm_backends.backends._hopper import (
+    decode,
+    decode_tiles,
+    packed,
+    packed_tiles,
+    prefill,
+    prefill_tiles,
+    rebase,
+    widen_tokens,
+)
 from gemm_backends.backends._hopper.prefill_tiles import Rows
 
 MAX_EXTENT = 2**29  # so that a byte's place in a row has 32 bits, with a tile to spare
@@ -83,6 +92,8 @@ class Design(ABC, Generic[_Tiles]):
             given_scale: Tensor | None = None,
             rows: Tensor | None = None,
             out_scale: Tensor | None = None,
+            global_scale: Tensor | None = None,
+            row_scale: Tensor | None = None,
         ) -> None:
             addresses = (  # in the order of `Places`
                 a.data_ptr(),
@@ -97,6 +108,8 @@ class Design(ABC, Generic[_Tiles]):
                 0 if given_scale is None else given_scale.data_ptr(),
                 0 if rows is None else rows.data_ptr(),
                 0 if out_scale is None else out_scale.data_ptr(),
+                0 if global_scale is None else global_scale.data_ptr(),
+                0 if row_scale is None else row_scale.data_ptr(),
             )
             run(addresses, current_stream())
 
@@ -195,9 +208,36 @@ class _Rebased(Design[prefill_tiles.Tiles]):
         return rebase.Scratch.of(problem).end
 
 
-DESIGNS: dict[str, Design[Any]] = {
+@dataclasses.dataclass(frozen=True)
+class _Packed(Design[packed_tiles.Tiles]):
+    """For a four-bit weight."""
+
+    is_wide: bool  # whether the tokens are multiplied in 16 bits
+
+    def applies(self, problem: Problem) -> bool:
+        return packed.takes_wide(problem) if self.is_wide else packed.takes_fp8(problem)
+
+    def terms(self, problem: Problem) -> dict[str, Any]:
+        own = {"multiples": (1, 1, packed.K_MULTIPLE), "quantises": not self.is_wide}
+        takes = ("offsets", "norms", "rows", "global_scale", "row_scale")
+        return own | {"takes": takes, "gates": True, "gathers": True, "group_biases": True}
+
+    def ranked(self, problem: Problem, device: Device) -> list[tuple[float, packed_tiles.Tiles]]:
+        options = packed_tiles.ranked(problem, self.is_wide, device)
+        return _launchable(options, problem, packed.arranging_seconds(problem, self.is_wide, device))
+
+    def launches(self, problem: Problem, tiles: packed_tiles.Tiles, device: Device) -> list[Launch]:
+        return packed.both_launches(problem, tiles, self.is_wide, device)
+
+    def scratch_bytes(self, problem: Problem) -> int:
+        return packed.scratch_bytes(problem, self.is_wide)
+
+
+FP8_DESIGNS: dict[str, Design[Any]] = {
     "decode": _Decode(),
     "widened": _Widened(),
     "prefill": _Prefill(),
     "rebased": _Rebased(),
 }
+FOUR_BIT_DESIGNS: dict[str, Design[Any]] = {"packed": _Packed(True), "packed_fp8": _Packed(False)}
+DESIGNS = FP8_DESIGNS | FOUR_BIT_DESIGNS

@@ -2,16 +2,17 @@
 //
 // A slot is one of a token's choices. `gate_up` writes every slot's intermediate in float32, and `down` sums a token's
 // slots in a fixed order. The time is that of reading the weights, which go straight to registers and meet one row
-// each, so the tensor cores would be of no use. LANES threads share two rows, and take 16 of K at a time, in batches of
-// BATCH loads for each row that are under way together. A thread's share is small, so the layer's sizes are constants:
-// working with them would take as many instructions as multiplying.
+// each, so the tensor cores would be of no use. LANES threads share two rows, and take 16 bytes at a time, in batches
+// of BATCH loads for each row that are under way together. A thread's share is small, so the layer's sizes are
+// constants: working with them would take as many instructions as multiplying.
 
 #include "codes.cuh"
+#include "e2m1.cuh"
 #include "gates.cuh"
 #include "hopper.cuh"
 
-constexpr int kPairs = 32 / LANES;  // of rows, in a warp
-constexpr int kStep = LANES * 16;
+constexpr int kPairs = 32 / LANES;                                  // of rows, in a warp
+constexpr int kPiece = FOUR_BIT ? 32 : 16, kStep = LANES * kPiece;  // of K
 constexpr bool kEven = DEPTH % (BATCH * kStep) == 0;
 
 struct Strided {
@@ -27,7 +28,7 @@ struct Strided {
 struct Arguments {
   const u8 *input, *codes, *scales;  // the strides of these three are in bytes
   i64 input_stride, row_stride, expert_stride, scale_row_stride, scale_expert_stride;
-  Strided ids, weights, bias;  // the ids' `type` is whether they have 64 bits
+  Strided global_scale, ids, weights, bias;  // the ids' `type` is whether they have 64 bits
   void* out;
   i64 out_row_stride, out_column_stride;
   int out_type, experts;
@@ -42,51 +43,74 @@ struct Arguments {
 // This thread's share of two rows of one expert. A scale serves BLOCK_K of K.
 struct RowPair {
   static constexpr bool kSameBlocks = kStep % BLOCK_K == 0;  // of each step, for a lane
-  const int own = threadIdx.x % LANES * 16;
+  const int own = threadIdx.x % LANES * kPiece;
   const u8 *codes[2], *scales[2];
   uint4 loaded[BATCH][2];
   u32 loaded_scales[BATCH][2];
-  float totals[2] = {};
+  float totals[2] = {}, global_scales[2];
 
   __device__ RowPair(const Arguments& a, int expert, int first, int second) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const u32 row = i ? second : first;
-      codes[i] = a.codes + expert * a.expert_stride + row * a.row_stride + own;
+      codes[i] = a.codes + expert * a.expert_stride + row * a.row_stride + threadIdx.x % LANES * 16;
+      global_scales[i] = NVFP4 ? a.global_scale.at(expert, row) : 1;
       scales[i] = a.scales + expert * a.scale_expert_stride + row / BLOCK_ROWS * a.scale_row_stride;
       if (kSameBlocks) scales[i] += u32(own) / BLOCK_K * SCALE_K_STRIDE;
     }
   }
 
   __device__ void load(int start) {
+    // The batch after this one comes as far as the L2 cache, so that memory stays busy while this one is multiplied.
+    const int ahead = start + BATCH * kStep + own * 8;
+    if (AHEAD && own * 8 < BATCH * kStep && ahead < DEPTH) {
+#pragma unroll
+      for (const u8* row : codes) prefetch(row + (ahead - own) / (kPiece / 16));
+    }
 #pragma unroll
     for (int piece = 0; piece < BATCH; ++piece) {
       const u32 k = start + piece * kStep;
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         if (!kEven && k + own >= DEPTH) continue;
-        loaded[piece][i] = load_streaming(codes[i] + k);
+        loaded[piece][i] = load_streaming(codes[i] + k / (kPiece / 16));
         const u8* const scale = scales[i] + (kSameBlocks ? k : k + own) / BLOCK_K * SCALE_K_STRIDE;
-        loaded_scales[piece][i] = E8M0 ? *scale : *reinterpret_cast<const u32*>(scale);
+        loaded_scales[piece][i] = E8M0    ? *scale
+                                  : NVFP4 ? *reinterpret_cast<const u16*>(scale)
+                                          : *reinterpret_cast<const u32*>(scale);
       }
     }
   }
 
+  // Of a piece's sixteen values.
+  static __device__ float code(const uint4& piece, int sixteen, int index) {
+    const u32 words[] = {piece.x, piece.y, piece.z, piece.w};
+    if (!FOUR_BIT) return as_floats(widen(words[index / 4])).at[index % 4];
+    u32 pairs[4];
+    widen_e2m1<kFloat16>(words[2 * sixteen + index / 8], pairs);
+    const float2 both = unpack(kFloat16, pairs[index % 4]);
+    return index % 8 < 4 ? both.x : both.y;
+  }
+
+  static __device__ float scale(u32 bits, int sixteen) {
+    return E8M0 ? from_e8m0(bits) : NVFP4 ? as_floats(widen(bits)).at[sixteen] : __uint_as_float(bits);
+  }
+
   __device__ void add(int start, const u8* input) {
-    constexpr int kLoads = X_TYPE == kFloat32 ? 4 : 2;
+    constexpr int kLoads = X_TYPE == kFloat32 ? 4 : 2, kSixteens = kPiece / 16;
 #pragma unroll
-    for (int piece = 0; piece < BATCH; ++piece) {
+    for (int part = 0; part < BATCH * kSixteens; ++part) {
+      const int piece = part / kSixteens, sixteen = part % kSixteens;
       const u32 k = start + piece * kStep;
       if (!kEven && k + own >= DEPTH) continue;
       Words<kLoads> x;
-      x.load(input + k * kLoads);
+      x.load(input + (k + 16 * sixteen) * kLoads);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const u32 words[] = {loaded[piece][i].x, loaded[piece][i].y, loaded[piece][i].z, loaded[piece][i].w};
         float sum = 0;
 #pragma unroll
-        for (int j = 0; j < 16; ++j) sum += as_floats(widen(words[j / 4])).at[j % 4] * x.value(X_TYPE, j);
-        totals[i] += sum * (E8M0 ? from_e8m0(loaded_scales[piece][i]) : __uint_as_float(loaded_scales[piece][i]));
+        for (int j = 0; j < 16; ++j) sum += code(loaded[piece][i], sixteen, j) * x.value(X_TYPE, j);
+        totals[i] += sum * (FOUR_BIT ? 0x1p14f : 1) * scale(loaded_scales[piece][i], sixteen);
       }
     }
   }
@@ -103,6 +127,7 @@ struct RowPair {
 #pragma unroll
       for (float& total : totals) total += __shfl_xor_sync(~0u, total, distance);
     }
+    totals[0] *= global_scales[0], totals[1] *= global_scales[1];
   }
 };
 

@@ -1,5 +1,6 @@
 """Compiles few_tokens.cu for an expert layer, and describes the layer to it."""
 
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gemm_backends._formats.blocks import WHOLE, ceil_div, next_power_of_2
+from gemm_backends._formats.encodings import element_bits
 from gemm_backends._runtime import launches, vendor
 from gemm_backends._runtime.arguments import I64, Place, Struct
 from gemm_backends._runtime.cuda_source import WIDE_TYPES
@@ -19,12 +21,14 @@ from gemm_backends.backends import Kernel
 from gemm_backends.backends._hopper import source
 from gemm_backends.backends._hopper.prefill_tiles import is_aligned
 
-_PIECE = 16  # of K, that a thread loads at once
+_PIECE_BYTES = 16  # that a thread loads at once
+_AHEAD = True
 _MOST_SLOTS, _MOST_K = 256, 2**22
 _MOST_CHOICES = 8
-_X, _GATE_UP, _GATE_UP_SCALE, _DOWN, _DOWN_SCALE, _IDS, _WEIGHTS, _GATE_UP_BIAS, _DOWN_BIAS, _OUT, _SCRATCH = map(
-    Place, range(11)
+_X, _GATE_UP, _GATE_UP_SCALE, _DOWN, _DOWN_SCALE, _IDS, _WEIGHTS, _GATE_UP_BIAS, _DOWN_BIAS, _OUT = map(
+    Place, range(10)
 )
+_GATE_UP_GLOBAL, _DOWN_GLOBAL, _SCRATCH = map(Place, range(10, 13))
 
 
 class Tiles(NamedTuple):
@@ -34,9 +38,9 @@ class Tiles(NamedTuple):
     ctas_per_sm: int
 
     @staticmethod
-    def of(k: int, threads: int) -> "Tiles":
+    def of(row_bytes: int, threads: int) -> "Tiles":
         """The most lanes that a row keeps busy, and the fewest batches of up to four loads."""
-        pieces = k // _PIECE
+        pieces = row_bytes // _PIECE_BYTES
         lanes = max(8, math.gcd(pieces, 16)) if pieces <= 256 else 32
         steps = ceil_div(pieces, lanes)
         batch = ceil_div(steps, ceil_div(steps, 4))
@@ -45,14 +49,20 @@ class Tiles(NamedTuple):
 
 def _can_read(weight: Operand, k: int) -> bool:
     scale, walk = weight.scale, scale_walk(weight, 1)
-    return (
-        weight.data.dtype in source.PTX_TYPES
-        and is_aligned(weight.data)
-        and weight.given_scale is None
-        and scale is not None
-        and scale.tiling is None
-        and (k <= _MOST_K and k % _PIECE == 0 and walk.k_stride * k < 2**31)
-        and (walk.block_k == WHOLE or walk.block_k % _PIECE == 0)
+    piece = _PIECE_BYTES * 8 // element_bits(weight.data.dtype)  # of K
+    if scale is None or scale.tiling or weight.given_scale:
+        return False
+    if weight.global_scale:  # a piece's two scales are loaded as one
+        whole_blocks = (
+            weight.four_bit_format and walk.k_stride == 1 and math.gcd(scale.alignment, walk.row_stride) % 2 == 0
+        )
+    else:
+        whole_blocks = walk.block_k == WHOLE or walk.block_k % piece == 0
+    return bool(
+        (weight.data.dtype in source.PTX_TYPES or weight.four_bit_format)
+        and is_aligned(weight.data.in_items())
+        and (k <= _MOST_K and k % piece == 0 and walk.k_stride * k < 2**31)
+        and whole_blocks
     )
 
 
@@ -62,8 +72,9 @@ def seconds(layer: ExpertLayer, device: Device) -> float | None:
     readable = is_aligned(layer.x) and _can_read(layer.gate_up, hidden) and _can_read(layer.down, layer.intermediate)
     if slots > _MOST_SLOTS or not readable:
         return None
-    cost, moved_bytes = device.costs["hopper.few_tokens"], 3 * slots * hidden * layer.intermediate
-    return float(cost.latency_us / 1e6 + moved_bytes / device.rates.bandwidth_gb_s / 1e9 / cost.bandwidth)
+    cost, elements = device.costs["hopper.few_tokens"], 3 * slots * hidden * layer.intermediate
+    share = cost.four_bit if layer.gate_up.is_packed else 1
+    return float(cost.latency_us / 1e6 + share * elements / device.rates.bandwidth_gb_s / 1e9 / cost.bandwidth)
 
 
 def _strided(place: Place, matrix: Matrix | None) -> Struct:
@@ -79,12 +90,15 @@ def _launch(layer: ExpertLayer, tiles: Tiles, is_first: bool) -> Launch:
     choices, pairs = min(next_power_of_2(top_k), _MOST_CHOICES, tiles.threads // 32), tiles.threads // tiles.lanes
     if is_first:
         x, weight, bias, out = layer.x, layer.gate_up, layer.gate_up_bias, between
-        at, columns_each = (_X, _GATE_UP, _GATE_UP_SCALE, _GATE_UP_BIAS, _SCRATCH), pairs
+        at, columns_each = (_X, _GATE_UP, _GATE_UP_SCALE, _GATE_UP_BIAS, _SCRATCH, _GATE_UP_GLOBAL), pairs
     else:
         x, weight, bias, out = between, layer.down, layer.down_bias, layer.out
-        at, columns_each = (_SCRATCH, _DOWN, _DOWN_SCALE, _DOWN_BIAS, _OUT), 2 * pairs // choices
-    scale, walk = weight.scale, scale_walk(weight, 1)
+        at, columns_each = (_SCRATCH, _DOWN, _DOWN_SCALE, _DOWN_BIAS, _OUT, _DOWN_GLOBAL), 2 * pairs // choices
+    codes, scale, walk, whole = weight.data.in_items(), weight.scale, scale_walk(weight, 1), weight.global_scale
     assert scale is not None
+    by_expert_and_row = whole and dataclasses.replace(
+        whole, strides=(whole.group_stride, whole.strides[0] * (whole.shape[0] > 1))
+    )
     macros = {
         "GATE": source.gate_macro(layer.gate if is_first else None),
         "THREADS": tiles.threads,
@@ -95,6 +109,9 @@ def _launch(layer: ExpertLayer, tiles: Tiles, is_first: bool) -> Launch:
         "X_TYPE": WIDE_TYPES.index(x.dtype),
         "E5M2": weight.data.dtype == torch.float8_e5m2,
         "E8M0": weight.has_e8m0_scales,
+        "FOUR_BIT": weight.is_packed,
+        "NVFP4": whole is not None,
+        "AHEAD": _AHEAD,
         "COLUMNS": out.shape[1],
         "DEPTH": x.shape[1],
         "TOP_K": top_k,
@@ -106,10 +123,11 @@ def _launch(layer: ExpertLayer, tiles: Tiles, is_first: bool) -> Launch:
     arguments: Struct = {
         **dict(zip(("input", "codes", "scales"), at, strict=False)),
         "input_stride": I64(x.strides[0] * x.dtype.itemsize),
-        "row_stride": I64(weight.data.strides[0]),
-        "expert_stride": I64(weight.data.group_stride),
+        "row_stride": I64(codes.strides[0]),
+        "expert_stride": I64(codes.group_stride),
         "scale_row_stride": I64(walk.row_stride * scale.dtype.itemsize),
         "scale_expert_stride": I64(scale.group_stride * scale.dtype.itemsize),
+        "global_scale": _strided(at[5], by_expert_and_row),
         "ids": _strided(_IDS, layer.ids),
         "weights": _strided(_WEIGHTS, layer.weights),
         "bias": _strided(at[3], bias),
@@ -124,7 +142,8 @@ def _launch(layer: ExpertLayer, tiles: Tiles, is_first: bool) -> Launch:
 
 
 def both_launches(layer: ExpertLayer) -> list[Launch]:
-    first, second = Tiles.of(layer.x.shape[1], 128), Tiles.of(layer.intermediate, 256)
+    first = Tiles.of(layer.gate_up.data.bytes_of(layer.x.shape[1]), 128)
+    second = Tiles.of(layer.down.data.bytes_of(layer.intermediate), 256)
     return [_launch(layer, first, True), _launch(layer, second, False)]
 
 

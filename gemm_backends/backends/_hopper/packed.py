@@ -1,0 +1,173 @@
+"""Compiles packed.cu and arrange_tokens.cu for a problem with a four-bit weight, and describes the problem to them."""
+
+import math
+
+import torch
+
+from gemm_backends._formats.blocks import WHOLE, ceil_div, round_up
+from gemm_backends._formats.encodings import E4M3
+from gemm_backends._runtime.arguments import I64, Struct, TensorMap
+from gemm_backends._runtime.cuda_source import WIDE_TYPES
+from gemm_backends._runtime.launches import GIVEN, Function, Launch, in_scratch
+from gemm_backends._spec.device import Device
+from gemm_backends._spec.problem import Problem
+from gemm_backends._spec.scale_walk import scale_walk
+from gemm_backends.backends._hopper import source
+from gemm_backends.backends._hopper.decode_tiles import halves
+from gemm_backends.backends._hopper.packed_tiles import MOST_SPLIT_TOKENS, STAGE_K, Tiles
+
+WANTED = (
+    "it streams a four-bit weight against bfloat16, NVFP4 also against float16, and MXFP4 that `prepare` found exact "
+    "by rows against rowwise FP8"
+)
+K_MULTIPLE = 32  # which are 16 bytes of the weight
+_WORD = 4  # the fewest bytes of scales that can be copied
+_SHARED_BYTES, _RESERVED_BYTES = 228 * 1024, 1024  # of an SM, and for each CTA on it
+_WIDTH = 128  # the most tokens in one FP8 wgmma, whose partial results need registers too
+_PRODUCER_REGISTERS = 40
+_PREFETCHED_BYTES = 64 * 1024  # for each SM
+_SHARE = 32  # values of a row, that a thread arranges
+_OVERLAP = True
+_X_STAGES = None
+
+
+def takes_wide(problem: Problem) -> bool:
+    """float16 cannot hold MXFP4's range."""
+    form, dtype = problem.b.four_bit_format, problem.a.data.dtype
+    return form is not None and (dtype == torch.bfloat16 or (dtype, form) == (torch.float16, "nvfp4"))
+
+
+def takes_fp8(problem: Problem) -> bool:
+    a = problem.a
+    return (
+        problem.b.row_scale is not None
+        and problem.precision != "exact"
+        and a.data.dtype in (E4M3, torch.float8_e5m2)
+        and a.scale is not None
+        and a.scale.dtype == torch.float32
+        and (walk := scale_walk(a, 1)).block_k == WHOLE
+        and (walk.block_rows == 1 or (walk.shared and a.scale.shape[0] == 1))
+    )
+
+
+def reads_scales(problem: Problem) -> bool:
+    """Whether the weight's lie in aligned words, as `prepare` leaves them."""
+    scale, columns = problem.b.scale, ceil_div(problem.k, problem.b.block[1])
+    return (
+        scale is not None
+        and scale.tiling is None
+        and scale.strides[1] == 1
+        and scale.shape[1] >= round_up(columns, _WORD)
+        and math.gcd(scale.alignment, scale.strides[0]) % _WORD == 0
+    )
+
+
+def _token_bytes(problem: Problem, is_wide: bool) -> int:
+    """Of an arranged row."""
+    return round_up(problem.k, STAGE_K) * (2 if is_wide else 1)
+
+
+def scratch_bytes(problem: Problem, is_wide: bool) -> int:
+    return problem.m * (_token_bytes(problem, is_wide) + (0 if is_wide else torch.float32.itemsize))
+
+
+def arranging_seconds(problem: Problem, is_wide: bool, device: Device) -> float:
+    moved_bytes = problem.a.data.bytes + scratch_bytes(problem, is_wide)
+    return float(moved_bytes / device.rates.bandwidth_gb_s / 1e9 / device.costs["hopper.packed"].arranging)
+
+
+def _arranging(problem: Problem, is_wide: bool) -> Launch:
+    a = problem.a
+    macros = {
+        "X_WIDE": a.is_wide,
+        "X_TYPE": WIDE_TYPES.index(a.data.dtype) if a.is_wide else 0,
+        "QUANTISES": a.is_wide and not is_wide,
+        "GATHERS": problem.gathers,
+        "E5M2": False,
+    }
+    arguments: Struct = {
+        "data": GIVEN.a,
+        "scale": GIVEN.a_scale,
+        "rows": GIVEN.rows,
+        "stride_bytes": I64(a.data.bytes_of(a.data.strides[0])),
+        "scale_stride": I64(a.scale.strides[0] if a.scale and a.block[0] == 1 else 0),
+        "k": problem.k,
+        "arranged": in_scratch(0),
+        "new_scale": in_scratch(problem.m * _token_bytes(problem, is_wide)),
+    }
+    threads = min(round_up(ceil_div(problem.k, _SHARE), 32), 1024)
+    return Launch(Function(source.of("arrange_tokens.cu", macros), "arrange_tokens", threads), problem.m, arguments)
+
+
+def _rings(tiles: Tiles, boxes: int, scale_bytes: int) -> dict[str, int]:
+    """The weight comes from memory and the tokens from the L2 cache, so the weight's ring reaches further ahead."""
+    room = _SHARED_BYTES // tiles.ctas_per_sm - _RESERVED_BYTES
+    slot_boxes = max(1, min(boxes, 64 // tiles.tokens))
+    x_slot, w_slot = slot_boxes * tiles.tokens * 128 + 16, tiles.rows * (128 + scale_bytes) + 16
+    free = room - 8 * (tiles.tokens + 2 * tiles.rows) - 208
+    x_stages = _X_STAGES or min(max(3, free * 2 // 5 // x_slot, 5 * (tiles.ctas_per_sm == 1)), 6)
+    w_stages = min((free - x_stages * x_slot) // w_slot, 12)
+    return {"SLOT_BOXES": slot_boxes, "X_STAGES": x_stages, "W_STAGES": w_stages, "SHARED_BYTES": room}
+
+
+def _registers(tiles: Tiles) -> int:
+    """Of a consumer thread once the producers have given theirs up, or 0 if it has no need of more."""
+    warpgroups = tiles.rows // 64
+    each = 512 // (tiles.ctas_per_sm * (warpgroups + 1)) // 8 * 8
+    return (
+        0
+        if each >= 96 + tiles.tokens
+        else min((each * (warpgroups + 1) - _PRODUCER_REGISTERS) // warpgroups // 8 * 8, 232)
+    )
+
+
+def _function(problem: Problem, tiles: Tiles, is_wide: bool) -> Function:
+    out, scale, scale_bytes = problem.out, problem.b.scale, STAGE_K // problem.b.block[1]
+    assert scale is not None
+    tokens = problem.a.data.dtype if is_wide or not problem.a.is_wide else E4M3
+    width, rings = min(tiles.tokens, _WIDTH), _rings(tiles, 4 if is_wide else 2, scale_bytes)
+    has_pairs = out.strides[1] == 1 and math.gcd(out.alignment, 2 * out.strides[0], 2 * problem.n) % 4 == 0
+    macros = {
+        **source.gemm_macros(problem),
+        **rings,
+        "TOKENS": tiles.tokens,
+        "WIDTH": width,
+        "WARPGROUPS": tiles.rows // 64,
+        "CTAS_PER_SM": tiles.ctas_per_sm,
+        "REGISTERS": _registers(tiles),
+        "MAY_SPLIT": tiles.tokens <= MOST_SPLIT_TOKENS,
+        "OVERLAP": _OVERLAP and (is_wide or tiles.tokens <= _WIDTH),
+        "X_WIDE": is_wide,
+        "X_TYPE": WIDE_TYPES.index(tokens) if is_wide else 0,
+        "E5M2": False,
+        "NVFP4": problem.b.global_scale is not None,
+        "SCALE_PIECE": math.gcd(scale_bytes, scale.alignment, scale.strides[0], round_up(scale.shape[1], _WORD)),
+        "OUT_TYPE": WIDE_TYPES.index(out.dtype),
+        "IN_PAIRS": has_pairs and out.dtype.itemsize == 2 and not (problem.accumulate or problem.epilogue.gate),
+        "ACCUMULATE": problem.accumulate,
+        "WGMMA_FUNCTIONS": source.wgmma(width, tokens if is_wide else E4M3, tokens, in_registers=True),
+    }
+    return Function(source.of("packed.cu", macros), "packed", 2 * tiles.rows + 128, rings["SHARED_BYTES"])
+
+
+def both_launches(problem: Problem, tiles: Tiles, is_wide: bool, device: Device) -> list[Launch]:
+    """`is_wide`: the tokens are multiplied in their own 16 bits, and not in FP8."""
+    b, row_bytes, box_tokens = problem.b, _token_bytes(problem, is_wide), min(problem.m, tiles.tokens, _WIDTH)
+    assert b.scale is not None
+    by_row = b.global_scale or (None if is_wide else b.row_scale)
+    arguments: Struct = {
+        "x": TensorMap(in_scratch(0), problem.m, row_bytes, row_bytes, box_tokens),
+        "w": source.tensor_map(GIVEN.b, b.data.in_items(), (problem.n, problem.k // 2), tiles.rows // halves(problem)),
+        "x_scale": in_scratch(problem.m * row_bytes),
+        "w_scale": GIVEN.b_scale,
+        "row_scale": GIVEN.global_scale if b.global_scale else GIVEN.row_scale,
+        "w_scale_stride": I64(b.scale.strides[0]),
+        "row_scale_stride": I64(by_row.strides[0] if by_row and by_row.shape[0] > 1 else 0),
+        "row_scale_group_stride": I64(by_row.group_stride if by_row else 0),
+        **source.gemm_members(problem),
+        "box_tokens": box_tokens,
+        "split_k": tiles.split_k,
+        "prefetched": _PREFETCHED_BYTES // (tiles.rows * 128 * tiles.ctas_per_sm),
+    }
+    multiply = Launch(_function(problem, tiles, is_wide), tiles.ctas(problem, device), arguments, tiles.split_k)
+    return [_arranging(problem, is_wide), multiply]

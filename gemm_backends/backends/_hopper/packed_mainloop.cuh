@@ -1,0 +1,161 @@
+// The packed kernel's mainloop. A thread converts 64 neighbouring codes of two rows in each stage, so that it needs few
+// loads and few scales. That is not the order along K in which wgmma takes them, so the tokens come rearranged to
+// match.
+#pragma once
+
+#include "codes.cuh"
+#include "e2m1.cuh"
+#include "packed_shared.cuh"
+#include "wgmma.cuh"
+
+constexpr int kPieces = TOKENS / WIDTH, kAcc = WIDTH / 2;
+using Accumulators = float[kPieces][kAcc];
+// The converted weight is this much too small, since the factor for NVFP4's largest scale must be a 16-bit number.
+constexpr float kShortfall = NVFP4 ? 0x1p8f : 1;
+
+// A thread's two rows are a gate and its up row, or else neighbours, which it writes as one word. Every other thread
+// has those the wrong way round, which keeps the loads free of bank conflicts.
+struct ThreadCoords {
+  const int group = threadIdx.x / 4, quarter = kept(threadIdx.x % 4), row = kept(GATE ? group : 2 * group + group % 2);
+
+  __device__ int row_of(int which) const { return !which ? row : GATE ? row + kRows / 2 : row ^ 1; }
+};
+
+// A stage of the weight, as one thread sees it. Each box of the tokens meets four registers in each of four wgmmas.
+struct WeightStage {
+  static constexpr int kBoxesEach = kBoxes / 2;  // that one load serves
+  const Shared& shared;
+  const ThreadCoords& thread;
+  const int slot;
+  u32 scales[2], codes[2][4];
+  bool is_large = false;
+
+  // `offsets` lead from a row's scales to their `magnitudes`, in each byte.
+  __device__ WeightStage(const Shared& shared, const ThreadCoords& thread, int slot, u32 offsets)
+      : shared(shared), thread(thread), slot(slot) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const u8* const own = shared.scales[slot][thread.row_of(i)] + thread.quarter * (kScaleBytes / 4);
+      scales[i] = NVFP4 ? *reinterpret_cast<const u32*>(own) : *reinterpret_cast<const u16*>(own);
+    }
+    if (NVFP4) return;
+    scales[0] |= scales[1] << 16;
+    if (X_WIDE) is_large = __any_sync(~0u, scales[0] & 0x80808080);
+    if (!X_WIDE) scales[0] = ((scales[0] & 0x0F0F0F0F) + offsets) * 8 & 0x78787878;
+  }
+
+  __device__ u32 byte_of(int which, int half) const { return __byte_perm(scales[0], 0, 0x4440 + 2 * which + half); }
+
+  __device__ void load(int half) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int row = thread.row_of(i), piece = (2 * thread.quarter + half) ^ row % 8;
+      const uint4 four = *reinterpret_cast<const uint4*>(shared.w[slot] + row * 128 + piece * 16);
+      codes[i][0] = four.x, codes[i][1] = four.y, codes[i][2] = four.z, codes[i][3] = four.w;
+    }
+  }
+
+#if X_WIDE
+  __device__ u32 times_scale(u32 pair, int which, int box) const {
+    if (!NVFP4) return fold(pair, power_of_two(min(byte_of(which, box / 2), kE8m0One) + 126));
+    const uint2 halves = widen(scales[which]);
+    if (X_TYPE == kBfloat16) return fold(pair, as_floats(halves).at[box] * (0x1p126f / kShortfall));
+    const u32 both = __byte_perm(box < 2 ? halves.x : halves.y, 0, box % 2 ? 0x3232 : 0x1010);
+    return multiply_halves(pair, multiply_halves(both, 0x54005400));  // 2^14 / kShortfall
+  }
+
+  __device__ void convert(int box, u32 (&left)[4][4]) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int which = i % 2, word = i / 2;
+      u32 pairs[4];
+      widen_e2m1<X_TYPE>(codes[which][box % 2 * 2 + word], pairs);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) left[2 * word + j / 2][j % 2 * 2 + which] = times_scale(pairs[j], which, box);
+    }
+    if (NVFP4 || !is_large) return;
+      // The factor for a scale above one has no BF16, so it comes in two steps.
+#pragma unroll
+    for (int i = 0; i < 16; ++i)
+      left[i / 4][i % 4] = fold(left[i / 4][i % 4], from_e8m0(max(byte_of(i % 2, box / 2), kE8m0One)));
+  }
+#else
+  // A block of zeros may have any scale, and is zeros under each of the `magnitudes`.
+  __device__ void convert(int box, u32 (&left)[4][4]) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const u8* const entry = reinterpret_cast<const u8*>(shared.magnitudes) + byte_of(i, box);
+      const uint2 magnitudes = *reinterpret_cast<const uint2*>(entry);
+#pragma unroll
+      for (int word = 0; word < 4; ++word) {
+        const uint2 eight = e2m1_as_e4m3(codes[i][word], magnitudes);
+        left[word][i] = eight.x, left[word][2 + i] = eight.y;
+      }
+    }
+  }
+#endif
+};
+
+struct Mainloop {
+  Shared& shared;
+  const ThreadCoords& thread;
+  const u32 first_box = uniform(tile_descriptor(shared.x, 0));
+  WeightRing::Place w_at;
+  TokenRing::Place x_at;
+
+  __device__ void issue(int box, int piece, const u32 (&left)[4][4], float (&target)[kAcc]) {
+    if (box % SLOT_BOXES == 0 && piece == 0) shared.x_ring.wait_until_full(x_at);
+    const u32 tokens = first_box + (x_at.slot * SLOT_BOXES + box % SLOT_BOXES) * (kBoxBytes / 16) + piece * WIDTH * 8;
+    wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) wgmma(target, left[i], tokens + i * 32 / 16, X_WIDE || i);
+    wgmma_commit();
+  }
+
+  // 16-bit wgmma accumulates in float32. FP8 wgmma does not, so its results are promoted at every 128 of K.
+  __device__ void finish(int box, bool is_last, float (&partial)[kAcc], float (&acc)[kAcc]) {
+    wgmma_wait(0);
+    if (is_last && box % SLOT_BOXES == SLOT_BOXES - 1) shared.x_ring.release(x_at);
+    pin(X_WIDE ? acc : partial);
+#pragma unroll
+    for (int i = 0; !X_WIDE && i < kAcc; ++i) acc[i] += partial[i], pin(acc[i]);
+  }
+
+  // For the first `kCount` pieces. With OVERLAP, a box is converted while the one before it is multiplied.
+  template <int kCount>
+  __device__ void add_stage(u32 offsets, Accumulators& acc) {
+    shared.w_ring.wait_until_full(w_at);
+    WeightStage weight(shared, thread, w_at.slot, offsets);
+    u32 left[2][4][4];
+    float partial[kAcc];
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) {
+      if (box % (kBoxes / 2) == 0) weight.load(box / (kBoxes / 2));
+      weight.convert(box, left[box % 2]);
+#pragma unroll
+      for (int i = 0; i < 16; ++i) pin(left[box % 2][i / 4][i % 4]);
+      if (box == kBoxes / 2) shared.w_ring.release(w_at);
+      if (OVERLAP && box > 0) finish(box - 1, true, partial, acc[kCount - 1]);
+#pragma unroll
+      for (int piece = 0; piece < kCount; ++piece) {
+        const bool is_last = piece == kCount - 1;
+        issue(box, piece, left[box % 2], X_WIDE ? acc[piece] : partial);
+        if (!OVERLAP || !is_last || box == kBoxes - 1) finish(box, is_last, partial, acc[piece]);
+      }
+    }
+  }
+
+  __device__ void run(const TileInputs& tile, Accumulators& acc) {
+    u32 offsets = 0;
+#pragma unroll
+    for (int i = 0; !X_WIDE && i < 2; ++i)
+      offsets |= (8 - (__float_as_uint(tile.w[thread.row_of(i)]) >> 23) & 15) * (0x0101 << 16 * i);
+    int left = uniform(tile.stages);
+    if (kPieces > 1 && uniform(tile.tokens) <= WIDTH) {
+#pragma unroll 1
+      for (; left > 0; --left) add_stage<1>(offsets, acc);
+    }
+#pragma unroll 1
+    for (; left > 0; --left) add_stage<kPieces>(offsets, acc);
+  }
+};

@@ -1,0 +1,139 @@
+"""The `hopper` backend's kernel for four-bit weights, in given tiles."""
+
+import dataclasses
+import itertools
+
+import pytest
+import torch
+from support.four_bit import four_bit, packed
+from support.fused import GATES, assert_fused, expected
+from support.groups import ends
+from support.hopper import some
+from support.operands import bits, poison, randn, scaled
+from support.oracle import E5M2, assert_product, values
+
+import gemm_backends as gb
+from gemm_backends._engine import registry
+from gemm_backends._engine.gemm import Gemm, Output
+from gemm_backends._engine.matrices import Side, weight_storage
+from gemm_backends._engine.planner import every_plan
+from gemm_backends._runtime import probe
+from gemm_backends._spec.plan import Steps
+from gemm_backends.backends._hopper.designs import DESIGNS
+from gemm_backends.backends._hopper.packed_tiles import MOST_SPLIT_TOKENS, SHAPES, Tiles
+
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+KINDS = {"mxfp4": ("mxfp4", BF16), "fp8": ("mxfp4", None), "nvfp4": ("nvfp4", BF16), "halves": ("nvfp4", F16)}
+SMALL = Tiles(*SHAPES[0], 1)
+
+
+def run(tiles, a, weight, output, wide=None):
+    """In just these tiles, with no step around the kernel, on two multiprocessors. `wide` is what `a` came from."""
+    description = dataclasses.replace(probe.describe(a.device), multiprocessors=2)
+    held, _ = weight_storage(weight, True, F32, "high")
+    route, given = ("packed", (a, None)) if torch.is_tensor(a) else ("packed_fp8", (a.data, a.scale))
+    gemm = Gemm(Side.of(*given, getattr(a, "block", (1, -1))), held, False, output, "high", "hopper", description)
+    plans = every_plan(gemm.problem, description, {"hopper": registry.backends()["hopper"]})
+    plan = next(plan for plan in plans if plan.route.name == route)
+    assert plan.steps == Steps()
+    problem, out = plan.adapted, output.out
+    if wide is not None:
+        problem, given = dataclasses.replace(problem, a=Side.of(wide, None, (1, -1)).operand), (wide, None)
+    out = poison(output.shape, torch.empty(0, dtype=output.dtype, device=a.device)) if out is None else out
+    kernel = DESIGNS[route].bind(problem, tiles, description, out.device)
+    kernel(*given, held.data, held.scale, output.bias, out, **output.named(held))
+    return out
+
+
+def operands(kind, m, shape, device, binades=4):
+    name, dtype = KINDS[kind]
+    a = randn(m, shape[-1], dtype=dtype, device=device) if dtype else scaled((m, shape[-1]), "rowwise", device)
+    return a, gb.prepare(four_bit(shape, name, device, binades))
+
+
+def check(device, kind, tiles, size, gate=None, out=BF16, sizes=None, gathers=False):
+    """`size` has the output's columns."""
+    (m, columns, k), leading = size, (len(sizes),) if sizes else ()
+    n = columns * (2 if gate else 1)
+    a, weight = operands(kind, 23 if gathers else m, (*leading, n, k), device)
+    rows = torch.randint(23, (m,), dtype=torch.int32).to(device) if gathers else None
+    bias, offsets = randn(*leading, n, device=device), ends(sizes, device) if sizes else None
+    result = run(tiles, a, weight, Output((m, columns), out, bias, None, False, offsets, gate, None, rows))
+    assert_fused(result, *expected(a, weight, bias, gate, offsets, rows))
+
+
+@pytest.mark.parametrize(
+    "kind, shape",
+    some(itertools.product(("mxfp4", "fp8", "nvfp4"), SHAPES), ("mxfp4", SHAPES[0]), ("fp8", SHAPES[-1])),
+    ids=str,
+)
+def test_each_tile_with_ragged_edges_and_several_tiles_for_each_cta(hopper_kernels, kind, shape):
+    check(hopper_kernels, kind, Tiles(*shape, 1), (2 * shape[0] + 5, 2 * shape[1] + 38, 1152))
+    for splits in some((2, 3, 8), 3) if shape[0] <= MOST_SPLIT_TOKENS else ():
+        check(hopper_kernels, kind, Tiles(*shape, splits), (shape[0] + 9, shape[1] + 38, 2176))
+
+
+@pytest.mark.parametrize(
+    "kind, shape, gate",
+    some(
+        zip(itertools.cycle(KINDS), SHAPES * 2, itertools.cycle(GATES[::-1])),
+        *[("nvfp4", SHAPES[1], "silu"), ("fp8", SHAPES[1], "gpt_oss")],
+    ),
+    ids=str,
+)
+def test_gathered_groups_with_a_gate(hopper_kernels, kind, shape, gate):
+    sizes = (3, 0, shape[0] + 2, 1)
+    for splits in (1, 2) if shape[0] <= MOST_SPLIT_TOKENS else (1,):
+        check(hopper_kernels, kind, Tiles(*shape, splits), (sum(sizes) + 4, 75, 768), gate, BF16, sizes, True)
+
+
+@pytest.mark.parametrize("kind", some(KINDS, "halves"))
+def test_every_code_under_every_kind_of_scale_is_exact(hopper_kernels, kind):
+    """Each token picks one column, so that every place along K is seen by itself."""
+    name, dtype = KINDS[kind]
+    weight = gb.prepare(four_bit((64, 512), name, hopper_kernels, {"mxfp4": 200, "fp8": 14}.get(kind, 16)))
+    a = torch.eye(512, device=hopper_kernels)[:: 1 if hopper_kernels == "cuda" else 7].contiguous()
+    given = a.to(dtype) if dtype else gb.ScaledTensor(a.to(torch.float8_e4m3fn), a.new_ones(len(a), 1), "rowwise")
+    result = run(SMALL, given, weight, Output((len(a), 64), F32))
+    assert torch.equal(result.cpu(), (a.double().cpu() @ values(weight).cpu().T).float())
+
+
+def test_mxfp4_scales_above_one_and_nan_reach_only_their_rows(hopper_kernels):
+    scale = torch.randint(120, 124, (166, 16), dtype=torch.uint8)
+    scale[5, 3], scale[70, 9], scale[71, 0], scale[130, 15] = 128, 200, 0, 255
+    weight = gb.ScaledTensor(packed(torch.randint(16, (166, 512))), scale, "mxfp4").to(hopper_kernels)
+    x, bias = randn(3, 512, dtype=BF16, device=hopper_kernels), randn(166, device=hopper_kernels)
+    result = run(SMALL, x, weight, Output((3, 166), BF16, bias))
+    wanted, size = expected(x, weight, bias)
+    assert_fused(result.reshape(-1, 1), wanted.reshape(-1, 1), size.reshape(-1, 1))
+
+
+@pytest.mark.parametrize("dtype, k", some([(BF16, 768), (F16, 32896)], (BF16, 768)), ids=str)
+def test_quantising_on_the_way_gives_the_bits_of_quantize(hopper_kernels, dtype, k):
+    x = randn(7, k, dtype=dtype, device=hopper_kernels) * torch.logspace(-3, 3, 7).to(hopper_kernels, dtype)[:, None]
+    x[2], x[3, 5], x[4, -1] = 0, torch.inf, torch.nan
+    a, weight = gb.quantize(x, "rowwise"), gb.prepare(four_bit((70, k), "mxfp4", hopper_kernels))
+    fused, apart = (run(SMALL, a, weight, Output((7, 70), BF16), wide) for wide in (x, None))
+    assert torch.equal(bits(fused.nan_to_num(0)), bits(apart.nan_to_num(0)))
+    assert_product(fused, a, weight.T)
+
+
+def test_it_adds_to_a_strided_output_from_e5m2_under_one_scale(hopper_kernels):
+    a = scaled((20, 384), "tensorwise", hopper_kernels, E5M2)
+    weight, before = gb.prepare(four_bit((67, 384), "mxfp4", hopper_kernels)), randn(67, 20, device=hopper_kernels).T
+    result = run(SMALL, a, weight, Output((20, 67), F32, None, before.clone(), True))
+    assert_product(result, a, weight.T, before)
+
+
+def test_bad_offsets_give_nan(hopper_kernels):
+    x, weight = operands("nvfp4", 23, (2, 150, 768), hopper_kernels)
+    offsets, rows = (torch.tensor(each, dtype=torch.int32, device=x.device) for each in ([9, 4], [0] * 12))
+    output = Output((12, 75), BF16, randn(2, 150, device=x.device), offsets=offsets, gate="silu", rows=rows)
+    output = output._replace(out=torch.zeros(12, 75, dtype=BF16, device=x.device))
+    assert run(Tiles(*SHAPES[1], 1), x, weight, output).isnan().all()
+
+
+@pytest.mark.parametrize("k", [992, 2880])
+def test_prepare_pads_the_scales_to_whole_words(hopper_kernels, k):
+    x, weight = operands("mxfp4", 3, (166, k), hopper_kernels)
+    assert_product(run(SMALL, x, weight, Output((3, 166), BF16, randn(166, device=x.device) * 0)), x, weight.T)
