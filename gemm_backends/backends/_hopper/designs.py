@@ -208,7 +208,7 @@ class _Rebased(Design[prefill_tiles.Tiles]):
         return rebase.Scratch.of(problem).end
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class _Packed(Design[packed_tiles.Tiles]):
     """For a four-bit weight."""
 
