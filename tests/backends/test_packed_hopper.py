@@ -87,6 +87,12 @@ def test_gathered_groups_with_a_gate(hopper_kernels, kind, shape, gate):
         check(hopper_kernels, kind, Tiles(*shape, splits), (sum(sizes) + 4, 75, 768), gate, BF16, sizes, True)
 
 
+@pytest.mark.parametrize("kind, tiles", [("fp8", Tiles(16, 64, 1, 2, 4)), ("nvfp4", Tiles(16, 128, 1, 1, 2))], ids=str)
+def test_teams(hopper_kernels, kind, tiles):
+    check(hopper_kernels, kind, tiles, (21, 166, 256 * 37))
+    check(hopper_kernels, kind, tiles, (21, 166, 512))
+
+
 @pytest.mark.parametrize("kind", some(KINDS, "halves"))
 def test_every_code_under_every_kind_of_scale_is_exact(hopper_kernels, kind):
     """Each token picks one column, so that every place along K is seen by itself."""

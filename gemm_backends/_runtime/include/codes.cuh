@@ -5,7 +5,7 @@
 
 template <int kCount>
 struct Words {
-  u32 at[4 * kCount] = {};
+  alignas(16) u32 at[4 * kCount] = {};
 
   __device__ void load(const void* source) {
 #pragma unroll

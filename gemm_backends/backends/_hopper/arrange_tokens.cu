@@ -1,5 +1,5 @@
 // Copies the tokens into the order along K in which the packed kernel's threads hold the weight, in whole stages of
-// 256. On the way it may gather their rows, and quantise wide ones to rowwise e4m3. A CTA takes one row.
+// 256. On the way it may gather their rows, and quantise wide ones to rowwise e4m3. `lanes` threads share a row.
 //
 // A thread takes eight values from each quarter of a stage. Those are what four neighbouring threads of the GEMM
 // have in one word each, and the GEMM wants a register's worth from each quarter in turn.
@@ -14,7 +14,7 @@ struct Arguments {
   const float* scale;
   const int* rows;
   i64 stride_bytes, scale_stride;
-  int k;
+  int m, k, lanes;
   uint4* arranged;
   float* new_scale;
 };
@@ -53,33 +53,37 @@ struct Share {
   }
 };
 
-inline __device__ float largest_in_cta(float amax) {
+inline __device__ float largest_in_row(float amax, u32 warps) {
   __shared__ u32 of_warps[32];
-  const u32 own = __reduce_max_sync(~0u, __float_as_uint(amax)), lane = threadIdx.x % 32;
-  if (lane == 0) of_warps[threadIdx.x / 32] = own;
+  const u32 own = __reduce_max_sync(~0u, __float_as_uint(amax)), lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  if (warps == 1) return __uint_as_float(own);
+  if (lane == 0) of_warps[warp] = own;
   __syncthreads();
-  return __uint_as_float(__reduce_max_sync(~0u, lane < blockDim.x / 32 ? of_warps[lane] : 0));
+  return __uint_as_float(__reduce_max_sync(~0u, lane < warps ? of_warps[warp / warps * warps + lane] : 0));
 }
 
 extern "C" __global__ void __launch_bounds__(1024) arrange_tokens(const __grid_constant__ Arguments a) {
   let_next_kernel_start();
+  const int lane = threadIdx.x % a.lanes, row = blockIdx.x * (blockDim.x / a.lanes) + threadIdx.x / a.lanes;
+  const int shares = ((a.k - 1) / 256 + 1) * 8;
   wait_for_previous_kernel();
-  const int source = GATHERS ? a.rows[blockIdx.x] : blockIdx.x, shares = ((a.k - 1) / 256 + 1) * 8;
-  const u8* const row = a.data + source * a.stride_bytes;
-  Share own(a, row, threadIdx.x);
+  const int source = GATHERS ? a.rows[min(row, a.m - 1)] : min(row, a.m - 1);
+  const u8* const data = a.data + source * a.stride_bytes;
+  Share own(a, data, lane);
   float scale = X_WIDE ? 0 : a.scale[source * a.scale_stride];
   if (QUANTISES) {
     float amax = 0;
-    own.observe(amax);
 #pragma unroll 1
-    for (int index = threadIdx.x + blockDim.x; index < shares; index += blockDim.x) Share(a, row, index).observe(amax);
-    scale = float32_scale(largest_in_cta(amax));
+    for (int index = lane + a.lanes; index < shares; index += a.lanes) Share(a, data, index).observe(amax);
+    own.observe(amax);
+    scale = float32_scale(largest_in_row(amax, a.lanes / 32));
   }
-  if (kRegisters == 2 && threadIdx.x == 0) a.new_scale[blockIdx.x] = scale;
+  if (row >= a.m) return;
+  if (kRegisters == 2 && lane == 0) a.new_scale[row] = scale;
   const float inverse = 1 / scale;
 #pragma unroll 1
-  for (int index = threadIdx.x; index < shares; own = Share(a, row, index += blockDim.x)) {
-    uint4* const target = a.arranged + (i64{blockIdx.x} * shares + index) * kRegisters;
+  for (int index = lane; index < shares; own = Share(a, data, index += a.lanes)) {
+    uint4* const target = a.arranged + (i64{row} * shares + index) * kRegisters;
 #pragma unroll
     for (int i = 0; i < kRegisters; ++i)
       target[i] = {own.word(0, i, inverse), own.word(1, i, inverse), own.word(2, i, inverse), own.word(3, i, inverse)};

@@ -40,6 +40,11 @@ struct Arguments {
   }
 };
 
+// The intermediate lies so that the lanes of `down` load neighbours. A column is a step's, plus a lane's, plus the rest.
+inline __device__ u32 place_between(u32 step, u32 own, u32 rest) {
+  return step + (rest / 4 * DOWN_LANES + own / DOWN_PIECE) * 4 + rest % 4;
+}
+
 // This thread's share of two rows of one expert. A scale serves BLOCK_K of K.
 struct RowPair {
   static constexpr bool kSameBlocks = kStep % BLOCK_K == 0;  // of each step, for a lane
@@ -61,12 +66,6 @@ struct RowPair {
   }
 
   __device__ void load(int start) {
-    // The batch after this one comes as far as the L2 cache, so that memory stays busy while this one is multiplied.
-    const int ahead = start + BATCH * kStep + own * 8;
-    if (AHEAD && own * 8 < BATCH * kStep && ahead < DEPTH) {
-#pragma unroll
-      for (const u8* row : codes) prefetch(row + (ahead - own) / (kPiece / 16));
-    }
 #pragma unroll
     for (int piece = 0; piece < BATCH; ++piece) {
       const u32 k = start + piece * kStep;
@@ -104,7 +103,11 @@ struct RowPair {
       const u32 k = start + piece * kStep;
       if (!kEven && k + own >= DEPTH) continue;
       Words<kLoads> x;
-      x.load(input + (k + 16 * sixteen) * kLoads);
+#pragma unroll
+      for (int j = 0; j < kLoads; ++j) {
+        const u32 first = GATE ? (own + k + 16 * sixteen) * kLoads + 16 * j : 4 * place_between(k, own, 16 * sixteen + 4 * j);
+        reinterpret_cast<uint4*>(x.at)[j] = *reinterpret_cast<const uint4*>(input + first);
+      }
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         float sum = 0;
@@ -120,7 +123,7 @@ struct RowPair {
 #pragma unroll(DEPTH <= 2 * BATCH * kStep ? 2 : 1)
     for (int start = 0; start < DEPTH; start += BATCH * kStep) {
       if (start) load(start);
-      add(start, input + own * (X_TYPE == kFloat32 ? 4 : 2));
+      add(start, input);
     }
 #pragma unroll
     for (int distance = 1; distance < LANES; distance *= 2) {
@@ -143,8 +146,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM) gate_up(const
   rows.load(0);
   const float gate = a.bias_at(expert, column), up = a.bias_at(expert, COLUMNS + column);
   rows.multiply(a.input + token * a.input_stride);
+  const u32 in_step = own % (DOWN_LANES * DOWN_PIECE), place = place_between(own - in_step, in_step, in_step % DOWN_PIECE);
   if (threadIdx.x % LANES == 0 && own < COLUMNS)
-    static_cast<float*>(a.out)[slot * a.out_row_stride + own] = gated(gate + rows.totals[0], up + rows.totals[1]);
+    static_cast<float*>(a.out)[slot * a.out_row_stride + place] = gated(gate + rows.totals[0], up + rows.totals[1]);
 }
 #else
 // CHOICES warps share their columns, and take the token's slots in turn. `gate_up` lets this kernel start only once it

@@ -22,7 +22,6 @@ from gemm_backends.backends._hopper import source
 from gemm_backends.backends._hopper.prefill_tiles import is_aligned
 
 _PIECE_BYTES = 16  # that a thread loads at once
-_AHEAD = True
 _MOST_SLOTS, _MOST_K = 256, 2**22
 _MOST_CHOICES = 8
 _X, _GATE_UP, _GATE_UP_SCALE, _DOWN, _DOWN_SCALE, _IDS, _WEIGHTS, _GATE_UP_BIAS, _DOWN_BIAS, _OUT = map(
@@ -38,18 +37,32 @@ class Tiles(NamedTuple):
     ctas_per_sm: int
 
     @staticmethod
-    def of(row_bytes: int, threads: int) -> "Tiles":
+    def of(pieces: int, threads: int) -> "Tiles":
         """The most lanes that a row keeps busy, and the fewest batches of up to four loads."""
-        pieces = row_bytes // _PIECE_BYTES
         lanes = max(8, math.gcd(pieces, 16)) if pieces <= 256 else 32
         steps = ceil_div(pieces, lanes)
         batch = ceil_div(steps, ceil_div(steps, 4))
         return Tiles(lanes, batch, threads, (768 if batch == 4 else 1024) // threads)  # four loads need 80 registers
 
 
+def _piece(weight: Operand) -> int:
+    """Of K."""
+    return _PIECE_BYTES * 8 // element_bits(weight.data.dtype)
+
+
+def _second(layer: ExpertLayer) -> Tiles:
+    return Tiles.of(layer.intermediate // _piece(layer.down), 256)
+
+
+def _between(layer: ExpertLayer) -> Matrix:
+    """Its rows have room for whole steps."""
+    step_bytes = _second(layer).lanes * _piece(layer.down) * torch.float32.itemsize
+    return Matrix.dense(torch.float32, (math.prod(layer.ids.shape), layer.intermediate), step_bytes)
+
+
 def _can_read(weight: Operand, k: int) -> bool:
     scale, walk = weight.scale, scale_walk(weight, 1)
-    piece = _PIECE_BYTES * 8 // element_bits(weight.data.dtype)  # of K
+    piece = _piece(weight)
     if scale is None or scale.tiling or weight.given_scale:
         return False
     if weight.global_scale:  # a piece's two scales are loaded as one
@@ -85,8 +98,8 @@ def _strided(place: Place, matrix: Matrix | None) -> Struct:
 
 
 def _launch(layer: ExpertLayer, tiles: Tiles, is_first: bool) -> Launch:
-    tokens, top_k = layer.ids.shape
-    between = Matrix.dense(torch.float32, (tokens * top_k, layer.intermediate))
+    top_k = layer.ids.shape[1]
+    between = _between(layer)
     choices, pairs = min(next_power_of_2(top_k), _MOST_CHOICES, tiles.threads // 32), tiles.threads // tiles.lanes
     if is_first:
         x, weight, bias, out = layer.x, layer.gate_up, layer.gate_up_bias, between
@@ -111,7 +124,8 @@ def _launch(layer: ExpertLayer, tiles: Tiles, is_first: bool) -> Launch:
         "E8M0": weight.has_e8m0_scales,
         "FOUR_BIT": weight.is_packed,
         "NVFP4": whole is not None,
-        "AHEAD": _AHEAD,
+        "DOWN_LANES": _second(layer).lanes,
+        "DOWN_PIECE": _piece(layer.down),
         "COLUMNS": out.shape[1],
         "DEPTH": x.shape[1],
         "TOP_K": top_k,
@@ -142,14 +156,13 @@ def _launch(layer: ExpertLayer, tiles: Tiles, is_first: bool) -> Launch:
 
 
 def both_launches(layer: ExpertLayer) -> list[Launch]:
-    first = Tiles.of(layer.gate_up.data.bytes_of(layer.x.shape[1]), 128)
-    second = Tiles.of(layer.down.data.bytes_of(layer.intermediate), 256)
-    return [_launch(layer, first, True), _launch(layer, second, False)]
+    first = Tiles.of(layer.x.shape[1] // _piece(layer.gate_up), 128)
+    return [_launch(layer, first, True), _launch(layer, _second(layer), False)]
 
 
 def bind(layer: ExpertLayer, device: torch.device) -> Kernel:
     """Raises RuntimeError if a kernel cannot be compiled or loaded."""
-    scratch_bytes = math.prod(layer.ids.shape) * layer.intermediate * torch.float32.itemsize
+    scratch_bytes = math.prod(layer.ids.shape) * _between(layer).strides[0] * torch.float32.itemsize
     run = vendor.with_scratch(scratch_bytes, device, launches.load(both_launches(layer), device))
     current_stream = vendor.stream_getter(device)
 

@@ -52,7 +52,7 @@ inline __device__ Floats<4> eight_of(const Accumulators& acc, int index) {
   return {own[0], own[1], own[2], own[3]};
 }
 
-// The CTAs take the warps' eights in turn. The producers have ended, and so count as having passed each barrier.
+// The CTAs and teams take the warps' eights in turn. The producers have ended, and so count as having passed each barrier.
 inline __device__ void add_up_and_write(const Epilogue& epilogue, Shared& shared, const Accumulators& acc) {
   const int splits = epilogue.a.split_k, eights = (epilogue.tile.tokens - 1) / 8 + 1;
   cta_barrier();  // the accumulators take the place of the tiles
@@ -60,24 +60,27 @@ inline __device__ void add_up_and_write(const Epilogue& epilogue, Shared& shared
   for (int i = 0; i < TOKENS / 8; ++i) reinterpret_cast<Floats<4>&>(shared.acc[i][threadIdx.x]) = eight_of(acc, i);
   cluster_sync();
   constexpr int kBatch = TOKENS <= 32 ? 1 : 4, kAtOnce = TOKENS <= 32 ? 4 : 2;
+  const int own = threadIdx.x % kTeamThreads, parts_in_all = splits * TEAMS;
+  const int turn = (blockIdx.x + own / 32) % splits + threadIdx.x / kTeamThreads * splits;
 #pragma unroll 1
-  for (int first = (blockIdx.x + threadIdx.x / 32) % splits; first < eights; first += kBatch * splits) {
+  for (int first = turn; first < eights; first += kBatch * parts_in_all) {
     float4 totals[kBatch] = {};
 #pragma unroll 1
-    for (int rank = 0; rank < splits; rank += kAtOnce) {
+    for (int start = 0; start < parts_in_all; start += kAtOnce) {
       float4 parts[kAtOnce * kBatch] = {};
 #pragma unroll
       for (int i = 0; i < kAtOnce * kBatch; ++i) {
-        const int eight = first + i % kBatch * splits, other = rank + i / kBatch;
-        if (eight < eights && other < splits) parts[i] = load_from_cta(&shared.acc[eight][threadIdx.x].x, other);
+        const int eight = first + i % kBatch * parts_in_all, part = start + i / kBatch;
+        if (eight < eights && part < parts_in_all)
+          parts[i] = load_from_cta(&shared.acc[eight][part % TEAMS * kTeamThreads + own].x, part / TEAMS);
       }
 #pragma unroll
       for (int i = 0; i < kAtOnce * kBatch; ++i) totals[i % kBatch] = totals[i % kBatch] + parts[i];
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (first + i * splits < eights)
-        epilogue.write(first + i * splits, {totals[i].x, totals[i].y, totals[i].z, totals[i].w});
+      if (first + i * parts_in_all < eights)
+        epilogue.write(first + i * parts_in_all, {totals[i].x, totals[i].y, totals[i].z, totals[i].w});
     }
   }
   __syncwarp();
@@ -87,14 +90,14 @@ inline __device__ void add_up_and_write(const Epilogue& epilogue, Shared& shared
 inline __device__ void consume(const Arguments& a, Shared& shared) {
   const ThreadCoords thread;
   Mainloop mainloop{shared, thread};
-  for (TileRing::Place at;; shared.tile_ring.release(at)) {
+  for (TileRing::Place at;; shared.tile_ring.release(at, 1)) {
     shared.tile_ring.wait_until_full(at);
     const TileInputs& tile = shared.tiles[at.slot];
     if (uniform(tile.tokens) == 0) return;
     Accumulators acc = {};
     mainloop.run(tile, acc);
     const Epilogue epilogue{a, tile, thread};
-    if (MAY_SPLIT && a.split_k > 1) return add_up_and_write(epilogue, shared, acc);
+    if (TEAMS > 1 || (MAY_SPLIT && a.split_k > 1)) return add_up_and_write(epilogue, shared, acc);
     const int tokens = uniform(tile.tokens);
 #pragma unroll
     for (int i = 0; i < TOKENS / 8; ++i) {
@@ -107,7 +110,8 @@ inline __device__ void consume(const Arguments& a, Shared& shared) {
 extern "C" __global__ void __launch_bounds__(kThreads, CTAS_PER_SM) packed(const __grid_constant__ Arguments a) {
   Shared& shared = shared_memory<Shared>();
   const int producer = uniform(threadIdx.x / 32) - kConsumers / 32;
-  shared.w_ring.set_up(1 + 32 * kScaleWarps), shared.x_ring.set_up(1), shared.tile_ring.set_up(32);
+  shared.w_ring.set_up(1 + 32 * kScaleWarps, kTeamThreads), shared.x_ring.set_up(1, kTeamThreads);
+  shared.tile_ring.set_up(32, kConsumers);
   if (threadIdx.x < 32) Barrier::publish();
   if (!X_WIDE && threadIdx.x < 16) {
     const float scale = power_of_two(kE8m0One - 8 + threadIdx.x);

@@ -27,6 +27,7 @@ _WIDTH = 128  # the most tokens in one FP8 wgmma, whose partial results need reg
 _PRODUCER_REGISTERS = 40
 _PREFETCHED_BYTES = 64 * 1024  # for each SM
 _SHARE = 32  # values of a row, that a thread arranges
+_FEW_ROWS, _ARRANGING_THREADS = 2048, 256
 _OVERLAP = True
 _X_STAGES = None
 
@@ -78,6 +79,9 @@ def arranging_seconds(problem: Problem, is_wide: bool, device: Device) -> float:
 
 def _arranging(problem: Problem, is_wide: bool) -> Launch:
     a = problem.a
+    # A warp takes a row where there are rows enough, as it then waits for no other.
+    lanes = 32 if problem.m > _FEW_ROWS else min(round_up(ceil_div(problem.k, _SHARE), 32), 1024)
+    rows = max(1, _ARRANGING_THREADS // lanes) if problem.m > _FEW_ROWS // 8 else 1  # of a CTA
     macros = {
         "X_WIDE": a.is_wide,
         "X_TYPE": WIDE_TYPES.index(a.data.dtype) if a.is_wide else 0,
@@ -91,28 +95,32 @@ def _arranging(problem: Problem, is_wide: bool) -> Launch:
         "rows": GIVEN.rows,
         "stride_bytes": I64(a.data.bytes_of(a.data.strides[0])),
         "scale_stride": I64(a.scale.strides[0] if a.scale and a.block[0] == 1 else 0),
+        "m": problem.m,
         "k": problem.k,
+        "lanes": lanes,
         "arranged": in_scratch(0),
         "new_scale": in_scratch(problem.m * _token_bytes(problem, is_wide)),
     }
-    threads = min(round_up(ceil_div(problem.k, _SHARE), 32), 1024)
-    return Launch(Function(source.of("arrange_tokens.cu", macros), "arrange_tokens", threads), problem.m, arguments)
+    function = Function(source.of("arrange_tokens.cu", macros), "arrange_tokens", rows * lanes)
+    return Launch(function, ceil_div(problem.m, rows), arguments)
 
 
 def _rings(tiles: Tiles, boxes: int, scale_bytes: int) -> dict[str, int]:
     """The weight comes from memory and the tokens from the L2 cache, so the weight's ring reaches further ahead."""
     room = _SHARED_BYTES // tiles.ctas_per_sm - _RESERVED_BYTES
-    slot_boxes = max(1, min(boxes, 64 // tiles.tokens))
+    slot_boxes = boxes if tiles.teams > 1 else max(1, min(boxes, 64 // tiles.tokens))
     x_slot, w_slot = slot_boxes * tiles.tokens * 128 + 16, tiles.rows * (128 + scale_bytes) + 16
     free = room - 8 * (tiles.tokens + 2 * tiles.rows) - 208
     x_stages = _X_STAGES or min(max(3, free * 2 // 5 // x_slot, 5 * (tiles.ctas_per_sm == 1)), 6)
     w_stages = min((free - x_stages * x_slot) // w_slot, 12)
+    if tiles.teams > 1:
+        x_stages = w_stages = min(free // (x_slot + w_slot), 16) // tiles.teams * tiles.teams
     return {"SLOT_BOXES": slot_boxes, "X_STAGES": x_stages, "W_STAGES": w_stages, "SHARED_BYTES": room}
 
 
 def _registers(tiles: Tiles) -> int:
     """Of a consumer thread once the producers have given theirs up, or 0 if it has no need of more."""
-    warpgroups = tiles.rows // 64
+    warpgroups = tiles.rows // 64 * tiles.teams
     each = 512 // (tiles.ctas_per_sm * (warpgroups + 1)) // 8 * 8
     return (
         0
@@ -125,7 +133,7 @@ def _function(problem: Problem, tiles: Tiles, is_wide: bool) -> Function:
     out, scale, scale_bytes = problem.out, problem.b.scale, STAGE_K // problem.b.block[1]
     assert scale is not None
     tokens = problem.a.data.dtype if is_wide or not problem.a.is_wide else E4M3
-    width, rings = min(tiles.tokens, _WIDTH), _rings(tiles, 4 if is_wide else 2, scale_bytes)
+    width, rings = tiles.tokens if is_wide else min(tiles.tokens, _WIDTH), _rings(tiles, 4 if is_wide else 2, scale_bytes)
     has_pairs = out.strides[1] == 1 and math.gcd(out.alignment, 2 * out.strides[0], 2 * problem.n) % 4 == 0
     macros = {
         **source.gemm_macros(problem),
@@ -133,6 +141,7 @@ def _function(problem: Problem, tiles: Tiles, is_wide: bool) -> Function:
         "TOKENS": tiles.tokens,
         "WIDTH": width,
         "WARPGROUPS": tiles.rows // 64,
+        "TEAMS": tiles.teams,
         "CTAS_PER_SM": tiles.ctas_per_sm,
         "REGISTERS": _registers(tiles),
         "MAY_SPLIT": tiles.tokens <= MOST_SPLIT_TOKENS,
@@ -147,7 +156,7 @@ def _function(problem: Problem, tiles: Tiles, is_wide: bool) -> Function:
         "ACCUMULATE": problem.accumulate,
         "WGMMA_FUNCTIONS": source.wgmma(width, tokens if is_wide else E4M3, tokens, in_registers=True),
     }
-    return Function(source.of("packed.cu", macros), "packed", 2 * tiles.rows + 128, rings["SHARED_BYTES"])
+    return Function(source.of("packed.cu", macros), "packed", 2 * tiles.rows * tiles.teams + 128, rings["SHARED_BYTES"])
 
 
 def both_launches(problem: Problem, tiles: Tiles, is_wide: bool, device: Device) -> list[Launch]:

@@ -16,23 +16,22 @@ constexpr float kShortfall = NVFP4 ? 0x1p8f : 1;
 // A thread's two rows are a gate and its up row, or else neighbours, which it writes as one word. Every other thread
 // has those the wrong way round, which keeps the loads free of bank conflicts.
 struct ThreadCoords {
-  const int group = threadIdx.x / 4, quarter = kept(threadIdx.x % 4), row = kept(GATE ? group : 2 * group + group % 2);
+  const int group = threadIdx.x % kTeamThreads / 4, row = kept(GATE ? group : 2 * group + group % 2);
+  const u32 quarter = kept(threadIdx.x % 4), team = TEAMS == 1 ? 0 : uniform(threadIdx.x / kTeamThreads);
 
   __device__ int row_of(int which) const { return !which ? row : GATE ? row + kRows / 2 : row ^ 1; }
 };
 
 // A stage of the weight, as one thread sees it. Each box of the tokens meets four registers in each of four wgmmas.
 struct WeightStage {
-  static constexpr int kBoxesEach = kBoxes / 2;  // that one load serves
   const Shared& shared;
   const ThreadCoords& thread;
-  const int slot;
-  u32 scales[2], codes[2][4];
+  const u32 offsets;  // from a row's scales to their `magnitudes`, in each byte
+  u32 slot, scales[2], codes[2][4];
   bool is_large = false;
 
-  // `offsets` lead from a row's scales to their `magnitudes`, in each byte.
-  __device__ WeightStage(const Shared& shared, const ThreadCoords& thread, int slot, u32 offsets)
-      : shared(shared), thread(thread), slot(slot) {
+  __device__ void begin(u32 landed) {
+    slot = landed;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const u8* const own = shared.scales[slot][thread.row_of(i)] + thread.quarter * (kScaleBytes / 4);
@@ -100,8 +99,8 @@ struct Mainloop {
   Shared& shared;
   const ThreadCoords& thread;
   const u32 first_box = uniform(tile_descriptor(shared.x, 0));
-  WeightRing::Place w_at;
-  TokenRing::Place x_at;
+  WeightRing::Place w_at{thread.team};
+  TokenRing::Place x_at{thread.team};
 
   __device__ void issue(int box, int piece, const u32 (&left)[4][4], float (&target)[kAcc]) {
     if (box % SLOT_BOXES == 0 && piece == 0) shared.x_ring.wait_until_full(x_at);
@@ -115,34 +114,43 @@ struct Mainloop {
   // 16-bit wgmma accumulates in float32. FP8 wgmma does not, so its results are promoted at every 128 of K.
   __device__ void finish(int box, bool is_last, float (&partial)[kAcc], float (&acc)[kAcc]) {
     wgmma_wait(0);
-    if (is_last && box % SLOT_BOXES == SLOT_BOXES - 1) shared.x_ring.release(x_at);
+    if (is_last && box % SLOT_BOXES == SLOT_BOXES - 1) shared.x_ring.release(x_at, TEAMS);
     pin(X_WIDE ? acc : partial);
 #pragma unroll
     for (int i = 0; !X_WIDE && i < kAcc; ++i) acc[i] += partial[i], pin(acc[i]);
   }
 
+  __device__ void convert(int box, WeightStage& weight, u32 (&left)[4][4]) {
+    if (box == 0) shared.w_ring.wait_until_full(w_at), weight.begin(w_at.slot);
+    if (box % (kBoxes / 2) == 0) weight.load(box / (kBoxes / 2));
+    weight.convert(box, left);
+#pragma unroll
+    for (int i = 0; i < 16; ++i) pin(left[i / 4][i % 4]);
+    if (box == kBoxes / 2) shared.w_ring.release(w_at, TEAMS);
+  }
+
   // For the first `kCount` pieces. With OVERLAP, a box is converted while the one before it is multiplied.
   template <int kCount>
-  __device__ void add_stage(u32 offsets, Accumulators& acc) {
-    shared.w_ring.wait_until_full(w_at);
-    WeightStage weight(shared, thread, w_at.slot, offsets);
+  __device__ void add_stages(int stages, WeightStage& weight, Accumulators& acc) {
     u32 left[2][4][4];
     float partial[kAcc];
+    if (OVERLAP) convert(0, weight, left[0]);
+#pragma unroll 1
+    do {
+      --stages;
 #pragma unroll
-    for (int box = 0; box < kBoxes; ++box) {
-      if (box % (kBoxes / 2) == 0) weight.load(box / (kBoxes / 2));
-      weight.convert(box, left[box % 2]);
+      for (int box = 0; box < kBoxes; ++box) {
+        if (!OVERLAP) convert(box, weight, left[box % 2]);
 #pragma unroll
-      for (int i = 0; i < 16; ++i) pin(left[box % 2][i / 4][i % 4]);
-      if (box == kBoxes / 2) shared.w_ring.release(w_at);
-      if (OVERLAP && box > 0) finish(box - 1, true, partial, acc[kCount - 1]);
-#pragma unroll
-      for (int piece = 0; piece < kCount; ++piece) {
-        const bool is_last = piece == kCount - 1;
-        issue(box, piece, left[box % 2], X_WIDE ? acc[piece] : partial);
-        if (!OVERLAP || !is_last || box == kBoxes - 1) finish(box, is_last, partial, acc[piece]);
+        for (int piece = 0; piece < kCount; ++piece) {
+          const bool is_last = piece == kCount - 1;
+          issue(box, piece, left[box % 2], X_WIDE ? acc[piece] : partial);
+          if (OVERLAP && is_last && (box + 1 < kBoxes || stages > 0))
+            convert((box + 1) % kBoxes, weight, left[(box + 1) % 2]);
+          finish(box, is_last, partial, acc[piece]);
+        }
       }
-    }
+    } while (stages > 0);
   }
 
   __device__ void run(const TileInputs& tile, Accumulators& acc) {
@@ -150,12 +158,13 @@ struct Mainloop {
 #pragma unroll
     for (int i = 0; !X_WIDE && i < 2; ++i)
       offsets |= (8 - (__float_as_uint(tile.w[thread.row_of(i)]) >> 23) & 15) * (0x0101 << 16 * i);
-    int left = uniform(tile.stages);
+    WeightStage weight{shared, thread, offsets};
+    const int stages = (uniform(tile.stages) + TEAMS - 1 - thread.team) / TEAMS;
+    if (stages == 0) return;
     if (kPieces > 1 && uniform(tile.tokens) <= WIDTH) {
-#pragma unroll 1
-      for (; left > 0; --left) add_stage<1>(offsets, acc);
+      add_stages<1>(stages, weight, acc);
+    } else {
+      add_stages<kPieces>(stages, weight, acc);
     }
-#pragma unroll 1
-    for (; left > 0; --left) add_stage<kPieces>(offsets, acc);
   }
 };

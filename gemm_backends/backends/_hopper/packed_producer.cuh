@@ -16,16 +16,10 @@ inline __device__ const u8* scales_of_row(const Arguments& a, const TileSchedule
   return first + min(tile.weight_row(own), a.n - 1) * a.w_scale_stride;
 }
 
-// For all the producers, while the kernels in front still run. It guesses an expert layer's offsets as prefill.cu does.
+// For all the producers, while the kernels in front still run. Those write a gated GEMM's offsets.
 inline __device__ void prefetch_weight(const Arguments& a) {
   TileScheduler tile(a);
-  if (GROUPED && GATE) {
-    const u32 across = (a.n - 1) / kRows + 1, index = blockIdx.x / a.split_k;
-    tile.group.index = index / across, tile.row = index % across * kRows;
-    if (tile.group.index >= a.stack.groups || a.m < a.stack.groups / 2) return;
-  } else if (!tile.next<true>() || tile.is_tail()) {
-    return;
-  }
+  if ((GROUPED && GATE) || !tile.next<true>() || tile.is_tail()) return;
   const int own = threadIdx.x - kConsumers;
 #pragma unroll
   for (int row = own; row < kRows; row += 128) prefetch(scales_of_row(a, tile, row) + tile.first_stage * kScaleBytes);

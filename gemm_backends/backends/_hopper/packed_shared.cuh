@@ -7,7 +7,9 @@
 #include "groups.cuh"
 #include "hopper.cuh"
 
-constexpr int kRows = 64 * WARPGROUPS, kConsumers = 128 * WARPGROUPS, kThreads = kConsumers + 128;
+// A team is a warpgroup for every 64 rows. Teams take the stages in turn, and each has accumulators of its own.
+constexpr int kRows = 64 * WARPGROUPS, kTeamThreads = 128 * WARPGROUPS;
+constexpr int kConsumers = TEAMS * kTeamThreads, kThreads = kConsumers + 128;
 constexpr int kStageK = 256;                              // which is 128 bytes of a row of the weight
 constexpr int kScaleBytes = kStageK / (NVFP4 ? 16 : 32);  // of a row in a stage
 constexpr int kBoxes = X_WIDE ? 4 : 2;                    // of the tokens in a stage, each 128 bytes wide
@@ -42,17 +44,17 @@ struct Ring {
   struct Place {
     u32 slot = 0, parity = 0;  // the latter of the lap
 
-    __device__ void advance() {
-      if (++slot == kSlots) slot = 0, parity ^= 1;
+    __device__ void advance(int by = 1) {
+      if ((slot += by) >= kSlots) slot -= kSlots, parity ^= 1;
     }
   };
 
-  __device__ void set_up(int producers) {
-    if (threadIdx.x < kSlots) full[threadIdx.x].init(producers), empty[threadIdx.x].init(kConsumers);
+  __device__ void set_up(int producers, int consumers) {
+    if (threadIdx.x < kSlots) full[threadIdx.x].init(producers), empty[threadIdx.x].init(consumers);
   }
   __device__ void wait_until_full(const Place& at) { full[at.slot].wait(at.parity); }
   __device__ void wait_until_empty(const Place& at) { empty[at.slot].wait(at.parity ^ 1); }
-  __device__ void release(Place& at) { empty[at.slot].arrive(), at.advance(); }
+  __device__ void release(Place& at, int by) { empty[at.slot].arrive(), at.advance(by); }
 };
 using WeightRing = Ring<W_STAGES>;
 using TokenRing = Ring<X_STAGES>;
@@ -79,10 +81,12 @@ struct Shared {
   TokenRing x_ring;
   TileRing tile_ring;
 };
+static_assert(W_STAGES % TEAMS == 0 && X_STAGES % TEAMS == 0 && (TEAMS == 1 || SLOT_BOXES == kBoxes),
+              "a barrier's parity tells laps apart only for a team that sees every one");
 static_assert(sizeof(Shared) <= SHARED_BYTES, "packed.py must allow for all of this");
 
 // A cluster's tiles, one after another, for a whole warp. They run down a stripe of tokens before they move on to the
-// next rows of the weight, so that those under way at one time need little of either. With split-K there is only one.
+// next rows of the weight, so that those under way at one time need little of either. With split-K or teams there is only one.
 struct TileScheduler {
   static constexpr int kStripe = 2048 / TOKENS;
   const Arguments& a;

@@ -19,6 +19,7 @@ class Tiles(NamedTuple):
     rows: int
     ctas_per_sm: int
     split_k: int  # the CTAs of a cluster, which share one tile
+    teams: int = 1  # of a CTA, which share one too
 
     def count(self, problem: Problem) -> int:
         """Of the tiles, at most, times their CTAs."""
@@ -26,7 +27,7 @@ class Tiles(NamedTuple):
 
     def ctas(self, problem: Problem, device: Device) -> int:
         count = self.count(problem)
-        return count if self.split_k > 1 else min(count, device.multiprocessors * self.ctas_per_sm)
+        return count if self.split_k * self.teams > 1 else min(count, device.multiprocessors * self.ctas_per_sm)
 
 
 def ranked(problem: Problem, is_wide: bool, device: Device) -> list[tuple[float, Tiles]]:

@@ -15,27 +15,6 @@ using First = Part<0>;
 using Second = Part<1>;
 constexpr int kPrefetched = 3;  // stages of the weight asked of the L2 cache while the kernel in front ends
 
-// An expert layer's offsets are final in front of its second GEMM, and still being written in front of the gated one.
-// That takes the first groups to have one M-tile each, if most will have any: it matters little which CTA asks.
-inline __device__ void prefetch_weight(const Arguments& a) {
-  TileScheduler<First> tile(a, false);
-  u32 group, own = 0, count = kColumns;
-  if (GROUPED && GATE) {
-    const u32 across = (a.n - 1) / kColumns + 1;
-    group = blockIdx.x / across, tile.column = blockIdx.x % across * kColumns;
-    if (group >= a.stack.groups || a.m < a.stack.groups / 2) return;
-  } else {
-    if (GROUPED_K || !tile.next<true>() || tile.is_tail()) return;
-    group = tile.weight();
-    if (!tile.abreast) own = blockIdx.x % CLUSTER * kShare, count = kShare;
-  }
-  if (!elected()) return;
-  for (int stage = 0; stage < min(a.stages(), kPrefetched); ++stage) {
-    for (int row = own; row < own + count; row += kWeightBox)
-      prefetch(a.w[0], a.stack.first_row(group) + tile.weight_row(row), stage * kStageK);
-  }
-}
-
 inline __device__ bool has_any_flag(const Arguments& a) {
   const int sixteens = a.flag_count() / 16, last = 16 * sixteens + threadIdx.x;
   u32 found = last < a.flag_count() ? __ldcg(a.flags + last) : 0;
@@ -70,7 +49,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) prefill(const __grid_c
   shared.set_up();
   if (producer == 0) {
     if (elected()) prefetch(a.x), prefetch(a.x_map(true)), prefetch(a.w[0]);
-    prefetch_weight(a);
+    // An expert layer's offsets are still being written in front of its gated GEMM, and are final in front of the next.
+    TileScheduler<First> first(a, false);
+    if (!GROUPED_K && !(GROUPED && GATE) && first.next<true>() && !first.is_tail() && elected()) {
+      const int row = a.stack.first_row(first.weight()), own = first.abreast ? 0 : blockIdx.x % CLUSTER * kShare;
+      for (int stage = 0; stage < min(a.stages(), kPrefetched); ++stage)
+        prefetch(a.w[0], row + first.weight_row(own), stage * kStageK);
+    }
   }
   __syncthreads();
   if (CLUSTER > 1) cluster_barrier();
