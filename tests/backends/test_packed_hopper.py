@@ -69,6 +69,7 @@ def check(device, kind, tiles, size, gate=None, out=BF16, sizes=None, gathers=Fa
 )
 def test_each_tile_with_ragged_edges_and_several_tiles_for_each_cta(hopper_kernels, kind, shape):
     check(hopper_kernels, kind, Tiles(*shape, 1), (2 * shape[0] + 5, 2 * shape[1] + 38, 1152))
+    check(hopper_kernels, kind, Tiles(*shape, 1), (2 * shape[0] + 70, shape[1] + 40, 384))
     for splits in some((2, 3, 8), 3) if shape[0] <= MOST_SPLIT_TOKENS else ():
         check(hopper_kernels, kind, Tiles(*shape, splits), (shape[0] + 9, shape[1] + 38, 2176))
 
@@ -77,14 +78,14 @@ def test_each_tile_with_ragged_edges_and_several_tiles_for_each_cta(hopper_kerne
     "kind, shape, gate",
     some(
         zip(itertools.cycle(KINDS), SHAPES * 2, itertools.cycle(GATES[::-1])),
-        *[("nvfp4", SHAPES[1], "silu"), ("fp8", SHAPES[1], "gpt_oss")],
+        *[("nvfp4", SHAPES[1], "silu"), ("fp8", SHAPES[-1], "gpt_oss")],
     ),
     ids=str,
 )
 def test_gathered_groups_with_a_gate(hopper_kernels, kind, shape, gate):
-    sizes = (3, 0, shape[0] + 2, 1)
+    sizes, columns = (3, 0, shape[0] + 2, 70), 75 if shape[0] < 128 else 72
     for splits in (1, 2) if shape[0] <= MOST_SPLIT_TOKENS else (1,):
-        check(hopper_kernels, kind, Tiles(*shape, splits), (sum(sizes) + 4, 75, 768), gate, BF16, sizes, True)
+        check(hopper_kernels, kind, Tiles(*shape, splits), (sum(sizes) + 4, columns, 768), gate, BF16, sizes, True)
 
 
 @pytest.mark.parametrize("kind, tiles", [("fp8", Tiles(16, 64, 1, 2, 4)), ("nvfp4", Tiles(16, 128, 1, 1, 2))], ids=str)

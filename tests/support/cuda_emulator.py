@@ -54,7 +54,7 @@ _INSTRUCTIONS = {
     ),
     "cp.async.ca.shared.global [%0], [%1], 4;": "cp_async(%0, %1, 4, 4)",
     "cp.async.cg.shared.global [%0], [%1], 16, %2;": "cp_async(%0, %1, 16, %2)",
-    "cp.async.ca.shared.global [%0], [%1], %2, %3;": "cp_async(%0, %1, %2, %3)",
+    "cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;": "cp_async(%0, %1, %2, %3)",
     "lop3.b32 %0, %1, %2, %3, 0xCA;": "%0 = %1 & %2 | ~%1 & %3",
     "prmt.b32 %0, %1, %2, %3;": "%0 = %3 & 0x8888 ? ~0u : __byte_perm(%1, %2, %3)",  # signs are not modelled
     "mul.rn.f16x2 %0, %0, %1;": "%0 = multiply_pairs(f16, %0, %1)",
@@ -67,6 +67,8 @@ _INSTRUCTIONS = {
     "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];": (
         "emu::tma_load(%0, %1, %2, %3, %4)"
     ),
+    "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+    " [%0], [%1, {%2, %3}], [%4], %5;": "emu::tma_load(%0, %1, %2, %3, %4)",
     "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
     " [%0], [%1, {%2, %3}], [%4], %5;": "emu::tma_load(%0, %1, %2, %3, %4, %5)",
     "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3]; cp.async.bulk.commit_group;": (

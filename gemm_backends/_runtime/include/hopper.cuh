@@ -81,12 +81,24 @@ struct Barrier {
   }
 };
 
+// Policies of the L2 cache. What is read only once should be the first to go, so that it pushes out nothing else.
+constexpr u64 kEvictNormally = 0x1000000000000000, kEvictFirst = 0x12F0000000000000;
+inline __device__ u64 policy(bool is_read_once) { return is_read_once ? kEvictFirst : kEvictNormally; }
+
 // Copies the box at (`row`, `byte`) to shared memory, with zeros for what lies outside the tensor.
 inline __device__ void tma_load(u32 target, const TensorMap& map, int row, int byte, Barrier& landed) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
                :
                : "r"(target), "l"(&map), "r"(byte), "r"(row), "r"(shared_address(&landed))
                : "memory");
+}
+inline __device__ void tma_load(u32 target, const TensorMap& map, int row, int byte, Barrier& landed, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3}], [%4], %5;"
+      :
+      : "r"(target), "l"(&map), "r"(byte), "r"(row), "r"(shared_address(&landed)), "l"(policy)
+      : "memory");
 }
 // The same, to this place and this barrier in each of the cluster's first `ctas`.
 inline __device__ void tma_load_multicast(u32 target, const TensorMap& map, int row, int byte, Barrier& landed,
@@ -109,10 +121,10 @@ inline __device__ void cp_async_word(void* target, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source) : "memory");
 }
 
-// 4, 8 or 16 bytes. `source` must be valid even if they are not wanted.
+// 4, 8 or 16 bytes, whose whole line comes to the L2 cache. `source` must be valid even if they are not wanted.
 template <int kBytes>
 inline __device__ void cp_async_or_zeros(void* target, const void* source, bool wanted) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;"
                :
                : "r"(shared_address(target)), "l"(source), "n"(kBytes), "r"(wanted ? kBytes : 0)
                : "memory");

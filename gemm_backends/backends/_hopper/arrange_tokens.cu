@@ -66,6 +66,7 @@ extern "C" __global__ void __launch_bounds__(1024) arrange_tokens(const __grid_c
   let_next_kernel_start();
   const int lane = threadIdx.x % a.lanes, row = blockIdx.x * (blockDim.x / a.lanes) + threadIdx.x / a.lanes;
   const int shares = ((a.k - 1) / 256 + 1) * 8;
+  if (!GATHERS && row < a.m && 64 * lane < a.k * kBytes) prefetch(a.data + row * a.stride_bytes + 64 * lane);
   wait_for_previous_kernel();
   const int source = GATHERS ? a.rows[min(row, a.m - 1)] : min(row, a.m - 1);
   const u8* const data = a.data + source * a.stride_bytes;

@@ -129,8 +129,8 @@ inline __device__ void load_tiles(const Arguments& a, const Work& work, Shared& 
   full.arrive_expecting(kWeightTile + kTokenBytes * 128 * a.tile_tokens);
 #pragma unroll
   for (int own = 0; own < kRows; own += kRows / kHalves) {
-    tma_load(tiles + own * kStageK, a.w, a.stack.first_row(work.group) + work.weight_row(a, own), stage * kStageK,
-             full);
+    tma_load(tiles + own * kStageK, a.w, a.stack.first_row(work.group) + work.weight_row(a, own), stage * kStageK, full,
+             policy(work.is_alone));
   }
 #pragma unroll
   for (int box = 0; box < kTokenBytes; ++box) {

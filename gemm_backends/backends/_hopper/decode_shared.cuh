@@ -66,6 +66,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES, "decode.py must allow for all of t
 // anything at all, which reaches only accumulators that are never written.
 struct Work {
   int row, token, tokens, rank, first_stage, stages, group = 0;
+  bool is_alone;  // in reading its rows of the weight
 
   __device__ explicit Work(const Arguments& a) {
 #if GROUPED
@@ -82,6 +83,7 @@ struct Work {
     row = tile / token_tiles * kRows, token = tile % token_tiles * a.tile_tokens;
     tokens = min(a.tile_tokens, a.m - token), rank = blockIdx.x % a.split_k;
 #endif
+    is_alone = token_tiles == 1;
     first_stage = all * rank / a.split_k, stages = all * (rank + 1) / a.split_k - first_stage;
   }
 

@@ -40,7 +40,8 @@ struct Arguments {
   }
 };
 
-// The intermediate lies so that the lanes of `down` load neighbours. A column is a step's, plus a lane's, plus the rest.
+// The intermediate lies so that the lanes of `down` load neighbours. A column is a step's, plus a lane's, plus the
+// rest.
 inline __device__ u32 place_between(u32 step, u32 own, u32 rest) {
   return step + (rest / 4 * DOWN_LANES + own / DOWN_PIECE) * 4 + rest % 4;
 }
@@ -105,7 +106,8 @@ struct RowPair {
       Words<kLoads> x;
 #pragma unroll
       for (int j = 0; j < kLoads; ++j) {
-        const u32 first = GATE ? (own + k + 16 * sixteen) * kLoads + 16 * j : 4 * place_between(k, own, 16 * sixteen + 4 * j);
+        const u32 first =
+            GATE ? (own + k + 16 * sixteen) * kLoads + 16 * j : 4 * place_between(k, own, 16 * sixteen + 4 * j);
         reinterpret_cast<uint4*>(x.at)[j] = *reinterpret_cast<const uint4*>(input + first);
       }
 #pragma unroll
@@ -146,7 +148,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM) gate_up(const
   rows.load(0);
   const float gate = a.bias_at(expert, column), up = a.bias_at(expert, COLUMNS + column);
   rows.multiply(a.input + token * a.input_stride);
-  const u32 in_step = own % (DOWN_LANES * DOWN_PIECE), place = place_between(own - in_step, in_step, in_step % DOWN_PIECE);
+  const u32 in_step = own % (DOWN_LANES * DOWN_PIECE),
+            place = place_between(own - in_step, in_step, in_step % DOWN_PIECE);
   if (threadIdx.x % LANES == 0 && own < COLUMNS)
     static_cast<float*>(a.out)[slot * a.out_row_stride + place] = gated(gate + rows.totals[0], up + rows.totals[1]);
 }

@@ -15,6 +15,7 @@ from gemm_backends._spec.scale_walk import scale_walk
 from gemm_backends.backends._hopper import source
 from gemm_backends.backends._hopper.decode_tiles import halves
 from gemm_backends.backends._hopper.packed_tiles import MOST_SPLIT_TOKENS, STAGE_K, Tiles
+from gemm_backends.backends._hopper.prefill_tiles import stores_by_tma
 
 WANTED = (
     "it streams a four-bit weight against bfloat16, NVFP4 also against float16, and MXFP4 that `prepare` found exact "
@@ -28,6 +29,8 @@ _PRODUCER_REGISTERS = 40
 _PREFETCHED_BYTES = 64 * 1024  # for each SM
 _SHARE = 32  # values of a row, that a thread arranges
 _FEW_ROWS, _ARRANGING_THREADS = 2048, 256
+_CHUNK_TOKENS, _MOST_STAGES = 64, 12
+_STAGED = True
 _OVERLAP = True
 _X_STAGES = None
 
@@ -105,17 +108,25 @@ def _arranging(problem: Problem, is_wide: bool) -> Launch:
     return Launch(function, ceil_div(problem.m, rows), arguments)
 
 
-def _rings(tiles: Tiles, boxes: int, scale_bytes: int) -> dict[str, int]:
+def _rings(problem: Problem, tiles: Tiles, boxes: int, scale_bytes: int) -> dict[str, int]:
     """The weight comes from memory and the tokens from the L2 cache, so the weight's ring reaches further ahead."""
     room = _SHARED_BYTES // tiles.ctas_per_sm - _RESERVED_BYTES
     slot_boxes = boxes if tiles.teams > 1 else max(1, min(boxes, 64 // tiles.tokens))
     x_slot, w_slot = slot_boxes * tiles.tokens * 128 + 16, tiles.rows * (128 + scale_bytes) + 16
-    free = room - 8 * (tiles.tokens + 2 * tiles.rows) - 208
-    x_stages = _X_STAGES or min(max(3, free * 2 // 5 // x_slot, 5 * (tiles.ctas_per_sm == 1)), 6)
-    w_stages = min((free - x_stages * x_slot) // w_slot, 12)
+    out_stages = 2 * halves(problem) if tiles.tokens >= _WIDTH and stores_by_tma(problem) and _STAGED else 0
+    free = room - 8 * (tiles.tokens + 2 * tiles.rows) - 240
+    free -= out_stages * (_CHUNK_TOKENS * (2 * tiles.rows // halves(problem) + 16) + 16)
+    x_stages = _X_STAGES or min(max(3, free * 2 // 5 // x_slot, 4 * (tiles.ctas_per_sm == 1)), 6)
+    w_stages = min((free - x_stages * x_slot) // w_slot, _MOST_STAGES)
     if tiles.teams > 1:
         x_stages = w_stages = min(free // (x_slot + w_slot), 16) // tiles.teams * tiles.teams
-    return {"SLOT_BOXES": slot_boxes, "X_STAGES": x_stages, "W_STAGES": w_stages, "SHARED_BYTES": room}
+    return {
+        "SLOT_BOXES": slot_boxes,
+        "X_STAGES": x_stages,
+        "W_STAGES": w_stages,
+        "OUT_STAGES": out_stages,
+        "SHARED_BYTES": room,
+    }
 
 
 def _registers(tiles: Tiles) -> int:
@@ -133,7 +144,11 @@ def _function(problem: Problem, tiles: Tiles, is_wide: bool) -> Function:
     out, scale, scale_bytes = problem.out, problem.b.scale, STAGE_K // problem.b.block[1]
     assert scale is not None
     tokens = problem.a.data.dtype if is_wide or not problem.a.is_wide else E4M3
-    width, rings = tiles.tokens if is_wide else min(tiles.tokens, _WIDTH), _rings(tiles, 4 if is_wide else 2, scale_bytes)
+    width, rings = (
+        tiles.tokens if is_wide else min(tiles.tokens, _WIDTH),
+        _rings(problem, tiles, 4 if is_wide else 2, scale_bytes),
+    )
+    widths = {width, 64, 128} if tiles.tokens == 256 else {width}  # a last tile may need fewer
     has_pairs = out.strides[1] == 1 and math.gcd(out.alignment, 2 * out.strides[0], 2 * problem.n) % 4 == 0
     macros = {
         **source.gemm_macros(problem),
@@ -154,14 +169,20 @@ def _function(problem: Problem, tiles: Tiles, is_wide: bool) -> Function:
         "OUT_TYPE": WIDE_TYPES.index(out.dtype),
         "IN_PAIRS": has_pairs and out.dtype.itemsize == 2 and not (problem.accumulate or problem.epilogue.gate),
         "ACCUMULATE": problem.accumulate,
-        "WGMMA_FUNCTIONS": source.wgmma(width, tokens if is_wide else E4M3, tokens, in_registers=True),
+        "WGMMA_FUNCTIONS": "".join(
+            source.wgmma(each, tokens if is_wide else E4M3, tokens, True) for each in sorted(widths)
+        ),
     }
     return Function(source.of("packed.cu", macros), "packed", 2 * tiles.rows * tiles.teams + 128, rings["SHARED_BYTES"])
 
 
 def both_launches(problem: Problem, tiles: Tiles, is_wide: bool, device: Device) -> list[Launch]:
     """`is_wide`: the tokens are multiplied in their own 16 bits, and not in FP8."""
-    b, row_bytes, box_tokens = problem.b, _token_bytes(problem, is_wide), min(problem.m, tiles.tokens, _WIDTH)
+    b, row_bytes, box_tokens = (
+        problem.b,
+        _token_bytes(problem, is_wide),
+        min(problem.m, tiles.tokens, 64 if problem.groups else _WIDTH),
+    )
     assert b.scale is not None
     by_row = b.global_scale or (None if is_wide else b.row_scale)
     arguments: Struct = {

@@ -8,8 +8,7 @@
 #include "packed_shared.cuh"
 #include "wgmma.cuh"
 
-constexpr int kPieces = TOKENS / WIDTH, kAcc = WIDTH / 2;
-using Accumulators = float[kPieces][kAcc];
+using Accumulators = float[TOKENS / 2];
 // The converted weight is this much too small, since the factor for NVFP4's largest scale must be a 16-bit number.
 constexpr float kShortfall = NVFP4 ? 0x1p8f : 1;
 
@@ -102,9 +101,10 @@ struct Mainloop {
   WeightRing::Place w_at{thread.team};
   TokenRing::Place x_at{thread.team};
 
+  template <int kAcc>
   __device__ void issue(int box, int piece, const u32 (&left)[4][4], float (&target)[kAcc]) {
     if (box % SLOT_BOXES == 0 && piece == 0) shared.x_ring.wait_until_full(x_at);
-    const u32 tokens = first_box + (x_at.slot * SLOT_BOXES + box % SLOT_BOXES) * (kBoxBytes / 16) + piece * WIDTH * 8;
+    const u32 tokens = first_box + (x_at.slot * SLOT_BOXES + box % SLOT_BOXES) * (kBoxBytes / 16) + piece * kAcc * 16;
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < 4; ++i) wgmma(target, left[i], tokens + i * 32 / 16, X_WIDE || i);
@@ -112,6 +112,7 @@ struct Mainloop {
   }
 
   // 16-bit wgmma accumulates in float32. FP8 wgmma does not, so its results are promoted at every 128 of K.
+  template <int kAcc>
   __device__ void finish(int box, bool is_last, float (&partial)[kAcc], float (&acc)[kAcc]) {
     wgmma_wait(0);
     if (is_last && box % SLOT_BOXES == SLOT_BOXES - 1) shared.x_ring.release(x_at, TEAMS);
@@ -129,9 +130,11 @@ struct Mainloop {
     if (box == kBoxes / 2) shared.w_ring.release(w_at, TEAMS);
   }
 
-  // For the first `kCount` pieces. With OVERLAP, a box is converted while the one before it is multiplied.
-  template <int kCount>
-  __device__ void add_stages(int stages, WeightStage& weight, Accumulators& acc) {
+  // For the first `kTokens`. With OVERLAP, a box is converted while the one before it is multiplied.
+  template <int kTokens>
+  __device__ void add_stages(int stages, WeightStage& weight, Accumulators& all) {
+    constexpr int kAcc = (kTokens < WIDTH ? kTokens : WIDTH) / 2, kCount = kTokens / 2 / kAcc;  // of the pieces
+    auto& acc = reinterpret_cast<float(&)[kCount][kAcc]>(all);
     u32 left[2][4][4];
     float partial[kAcc];
     if (OVERLAP) convert(0, weight, left[0]);
@@ -161,10 +164,11 @@ struct Mainloop {
     WeightStage weight{shared, thread, offsets};
     const int stages = (uniform(tile.stages) + TEAMS - 1 - thread.team) / TEAMS;
     if (stages == 0) return;
-    if (kPieces > 1 && uniform(tile.tokens) <= WIDTH) {
-      add_stages<1>(stages, weight, acc);
-    } else {
-      add_stages<kPieces>(stages, weight, acc);
+    if constexpr (TOKENS == 256) {
+      const int tokens = uniform(tile.tokens);
+      if (GROUPED && tokens <= 64) return add_stages<64>(stages, weight, acc);
+      if (tokens <= 128) return add_stages<128>(stages, weight, acc);
     }
+    add_stages<TOKENS>(stages, weight, acc);
   }
 };

@@ -16,13 +16,21 @@ inline __device__ const u8* scales_of_row(const Arguments& a, const TileSchedule
   return first + min(tile.weight_row(own), a.n - 1) * a.w_scale_stride;
 }
 
+inline __device__ const u8* scale_of_row(const Arguments& a, int group, int row) {
+  const i64 index = group * a.row_scale_group_stride + row * a.row_scale_stride;
+  return static_cast<const u8*>(a.row_scale) + index * (NVFP4 ? 4 : 1);
+}
+
 // For all the producers, while the kernels in front still run. Those write a gated GEMM's offsets.
 inline __device__ void prefetch_weight(const Arguments& a) {
   TileScheduler tile(a);
   if ((GROUPED && GATE) || !tile.next<true>() || tile.is_tail()) return;
   const int own = threadIdx.x - kConsumers;
 #pragma unroll
-  for (int row = own; row < kRows; row += 128) prefetch(scales_of_row(a, tile, row) + tile.first_stage * kScaleBytes);
+  for (int row = own; row < kRows; row += 128) {
+    prefetch(scales_of_row(a, tile, row) + tile.first_stage * kScaleBytes);
+    if (NVFP4 || !X_WIDE) prefetch(scale_of_row(a, tile.group.index, min(tile.weight_row(row), a.n - 1)));
+  }
   if (own != 0) return;
 #pragma unroll 1
   for (int stage = tile.first_stage; stage < min(tile.last_stage, tile.first_stage + a.prefetched); ++stage)
@@ -41,7 +49,7 @@ inline __device__ void produce_weight(const Arguments& a, Shared& shared, int wa
       // Past the end of K the codes are zeros, and the scales must not be NaN.
       const int byte = stage * kScaleBytes + piece;
       const bool inside = byte * (kStageK / kScaleBytes) < a.k;
-#pragma unroll
+#pragma unroll(4)
       for (int row = first_row; row < first_row + kRows; row += kApart) {
         const u8* const source = scales_of_row(a, tile, row) + (inside ? byte : 0);
         cp_async_or_zeros<SCALE_PIECE>(&shared.scales[at.slot][row][piece], source, inside);
@@ -50,7 +58,8 @@ inline __device__ void produce_weight(const Arguments& a, Shared& shared, int wa
       if (warp == 0 && elected()) {
         full.arrive_expecting(kRows * 128);
         for_weight_boxes(tile, [&](int place, int row) {
-          tma_load(shared_address(shared.w[at.slot]) + place * 128, a.w, row, stage * 128, full);
+          tma_load(shared_address(shared.w[at.slot]) + place * 128, a.w, row, stage * 128, full,
+                   policy(tile.is_alone()));
         });
       }
     }
@@ -78,26 +87,21 @@ inline __device__ void produce_tokens(const Arguments& a, Shared& shared) {
   }
 }
 
-inline __device__ float factor_of_row(const Arguments& a, int group, int row) {
-  const i64 index = group * a.row_scale_group_stride + row * a.row_scale_stride;
-  if (NVFP4) return static_cast<const float*>(a.row_scale)[index];
-  return X_WIDE ? 1 : from_e8m0(static_cast<const u8*>(a.row_scale)[index]);
-}
-
 inline __device__ void produce_tiles(const Arguments& a, Shared& shared) {
   constexpr int kTokensEach = X_WIDE ? 0 : (TOKENS + 31) / 32;
   const int lane = threadIdx.x % 32;
   TileRing::Place at;
   for (TileScheduler tile(a);; at.advance()) {
     const bool exists = tile.next(), multiplies = exists && !tile.is_tail();
-    float x[kTokensEach + 1] = {}, w[kRows / 32] = {};
-    u32 bias[kRows / 32] = {};
+    float x[kTokensEach + 1] = {};
+    u32 w[kRows / 32] = {}, bias[kRows / 32] = {};
 #pragma unroll
     for (int i = 0; multiplies && i < kTokensEach; ++i) x[i] = a.x_scale[min(tile.token + 32 * i + lane, a.m - 1)];
 #pragma unroll
     for (int i = 0; multiplies && i < kRows / 32; ++i) {
       const int row = min(tile.weight_row(32 * i + lane), a.n - 1);
-      w[i] = factor_of_row(a, tile.group.index, row);
+      const u8* const scale = scale_of_row(a, tile.group.index, row);
+      w[i] = NVFP4 ? *reinterpret_cast<const u32*>(scale) : X_WIDE ? kE8m0One : *scale;
       if ((!GROUPED || GROUP_BIAS) && a.bias)
         bias[i] = load_bits(a.bias, a.bias_type, tile.group.index * a.bias_group_stride + row * a.bias_stride);
     }
@@ -109,7 +113,8 @@ inline __device__ void produce_tiles(const Arguments& a, Shared& shared) {
     }
 #pragma unroll
     for (int i = 0; i < kRows / 32; ++i)
-      target.w[32 * i + lane] = w[i], target.bias[32 * i + lane] = from_bits(a.bias_type, bias[i]);
+      target.w[32 * i + lane] = NVFP4 ? __uint_as_float(w[i]) : from_e8m0(w[i]),
+                        target.bias[32 * i + lane] = from_bits(a.bias_type, bias[i]);
     if (lane == 0) {
       target.tokens = exists ? tile.tokens() : 0, target.stages = tile.end_stage() - tile.first_stage;
       if (exists) target.column = tile.row / kHalves, target.token = tile.token;

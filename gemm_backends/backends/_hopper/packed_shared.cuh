@@ -14,7 +14,9 @@ constexpr int kStageK = 256;                              // which is 128 bytes 
 constexpr int kScaleBytes = kStageK / (NVFP4 ? 16 : 32);  // of a row in a stage
 constexpr int kBoxes = X_WIDE ? 4 : 2;                    // of the tokens in a stage, each 128 bytes wide
 constexpr int kBoxBytes = TOKENS * 128;
-constexpr int kScaleWarps = 2;
+// The output leaves in chunks of tokens, if it has OUT_STAGES. The pitch keeps them free of bank conflicts.
+constexpr int kChunkTokens = 64, kOutRowBytes = 2 * kRows / kHalves, kOutPitch = kOutRowBytes + 16;
+constexpr int kScaleWarps = OUT_STAGES ? 1 : 2;
 
 struct Arguments {
   TensorMap x, w;
@@ -59,6 +61,7 @@ struct Ring {
 using WeightRing = Ring<W_STAGES>;
 using TokenRing = Ring<X_STAGES>;
 using TileRing = Ring<2>;
+using OutRing = Ring<OUT_STAGES ? OUT_STAGES : 1>;
 
 // All that the consumers know of a tile. After a CTA's last comes one with no tokens.
 struct alignas(16) TileInputs {
@@ -76,17 +79,22 @@ struct Shared {
   };
   u8 scales[W_STAGES][kRows][kScaleBytes];
   uint2 magnitudes[16];  // the eight of E2M1 in e4m3, times 2^(index - 8)
+#if OUT_STAGES
+  alignas(16) u8 out[OUT_STAGES][kChunkTokens][kOutPitch];
+#endif
   TileInputs tiles[2];
   WeightRing w_ring;
   TokenRing x_ring;
   TileRing tile_ring;
+  OutRing out_ring;
 };
 static_assert(W_STAGES % TEAMS == 0 && X_STAGES % TEAMS == 0 && (TEAMS == 1 || SLOT_BOXES == kBoxes),
               "a barrier's parity tells laps apart only for a team that sees every one");
 static_assert(sizeof(Shared) <= SHARED_BYTES, "packed.py must allow for all of this");
 
 // A cluster's tiles, one after another, for a whole warp. They run down a stripe of tokens before they move on to the
-// next rows of the weight, so that those under way at one time need little of either. With split-K or teams there is only one.
+// next rows of the weight, so that those under way at one time need little of either. With split-K or teams there is
+// only one.
 struct TileScheduler {
   static constexpr int kStripe = 2048 / TOKENS;
   const Arguments& a;
@@ -100,6 +108,7 @@ struct TileScheduler {
 
   __device__ bool is_tail() const { return GROUPED && a.stack.is_tail(group.index); }
   __device__ int end_stage() const { return is_tail() ? first_stage : last_stage; }
+  __device__ bool is_alone() const { return group.end - group.start <= TOKENS; }  // in reading its rows of the weight
   __device__ int tokens() const { return min(TOKENS, group.end - token); }
   __device__ int weight_row(int own) const { return row_of_weight(row, own, kRows, a.n); }
 

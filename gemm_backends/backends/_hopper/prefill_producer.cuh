@@ -20,7 +20,7 @@ inline __device__ void load_tiles(const Arguments& a, const TileScheduler<P>& ti
   } else {
 #pragma unroll
     for (int row = 0; row < kColumns; row += kWeightBox)
-      tma_load(w + row * kStageK, a.w[P::kIndex], stacked + tile.weight_row(row), byte, full);
+      tma_load(w + row * kStageK, a.w[P::kIndex], stacked + tile.weight_row(row), byte, full, policy(tile.is_alone()));
   }
 }
 

@@ -89,6 +89,7 @@ struct TileScheduler {
   __device__ int end_row() const { return group.end; }
   __device__ bool is_tail() const { return a.stack.is_tail(group.index); }
   __device__ int weight() const { return group.index; }
+  __device__ bool is_alone() const { return group.end - group.start <= kRows; }  // in reading its rows of the weight
 
   template <bool kGuess = false>
   __device__ bool next() {
@@ -119,6 +120,7 @@ struct TileScheduler {
   __device__ int end_row() const { return a.m; }
   __device__ bool is_tail() const { return false; }
   __device__ int weight() const { return 0; }
+  __device__ bool is_alone() const { return a.m <= kRows; }
 
   template <bool = false>
   __device__ bool next() {
