@@ -14,6 +14,7 @@ from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 _VIEWS = ("view", "reshape", "transpose", "permute", "unflatten", "contiguous")
+_EFFECTS = (ast.Call, ast.NamedExpr)
 _HEADS = "hidden_shape = (*input_shape, -1, self.head_dim)"
 
 
@@ -30,7 +31,7 @@ class Siblings(NamedTuple):
 
     layers: tuple[str, ...]
     others: tuple[str, ...]
-    earlier: tuple[str, ...]  # the attributes that it uses before
+    code: CodeType  # under its decorators. It names each of the layers once
     takes_strides: bool  # the results need not be contiguous
 
 
@@ -38,7 +39,7 @@ class Siblings(NamedTuple):
 def gated_mlp(forward: FunctionType) -> GatedMlp | None:
     if (found := _definition(forward)) is None or len(found.args.args) != 2 or forward.__code__.co_kwonlyargcount:
         return None
-    if sum(isinstance(node, ast.Call) for node in ast.walk(found)) != 4:  # so none is made for its effect alone
+    if sum(isinstance(node, _EFFECTS) for node in ast.walk(found)) != 4:  # the pattern's own calls
         return None
     values: dict[str, ast.expr] = {}
     for statement in _statements(found):
@@ -88,10 +89,6 @@ def siblings(forward: FunctionType) -> Siblings | None:
     statements = _statements(found)
     uses = [name for node in ast.walk(found) if (name := _attribute(node))]
     for start in range(len(statements)):
-        before = [node for statement in statements[:start] for node in ast.walk(statement)]
-        earlier = [name for node in before if (name := _attribute(node))]
-        if sum(isinstance(node, ast.Name) and node.id in ("self", "super") for node in before) > len(earlier):
-            break  # other code has had the module, and may have called its layers
         run = _Run()
         for statement in statements[start:]:
             if not run.takes(statement) or not run.layers:
@@ -101,7 +98,7 @@ def siblings(forward: FunctionType) -> Siblings | None:
             source = ast.unparse(found)
             into_heads = all(f"self.{name}({run.x}).view(hidden_shape)" in source for name in run.layers)
             strides = into_heads and _HEADS in source and forward.__module__.startswith("transformers.")
-            return Siblings(tuple(run.layers), tuple(run.others), tuple(earlier), strides)
+            return Siblings(tuple(run.layers), tuple(run.others), forward.__code__, strides)
     return None
 
 
@@ -143,9 +140,7 @@ class _Run:
                 self._passed.append(name)
                 return is_harmless
             case ast.Call(ast.Attribute(inner, method), sizes, []) if method in _VIEWS:
-                calls = (
-                    each for size in sizes for each in ast.walk(size) if isinstance(each, ast.Call | ast.NamedExpr)
-                )
+                calls = (each for size in sizes for each in ast.walk(size) if isinstance(each, _EFFECTS))
                 return self._follows(inner) and not any(calls)
         return False
 

@@ -1,6 +1,7 @@
 """One call of a fused module. It runs as it was written if anything would otherwise be skipped, or could be stale."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_h
 
 from gemm_backends._formats.encodings import WIDE_DTYPES
 from gemm_backends._ops.chains import scaling_between, shared_block
-from gemm_backends._ops.dispatch import active_modes
+from gemm_backends._ops.dispatch import active_modes, is_dynamo_compiling
 from gemm_backends._ops.linear import linear
 from gemm_backends._ops.quantize import quantize
 from gemm_backends._spec.problem import Gate
@@ -22,6 +23,7 @@ from gemm_backends.nn._quantized import QuantizedLinear, sharing
 from gemm_backends.nn._weight import QuantizedWeight
 
 _FUNCTIONS: dict[Any, Gate] = {torch.nn.functional.silu: "silu", torch.nn.functional.gelu: "gelu"}
+_TORCH = Module.__call__.__code__.co_filename
 _GELUS: dict[str, Gate] = {"none": "gelu", "tanh": "gelu_tanh"}
 _CLASSES: dict[tuple[str, str], Gate] = {
     (torch.nn.SiLU.__module__, "SiLU"): "silu",
@@ -36,9 +38,9 @@ def run_siblings(module: Any, found: Siblings, written: Any, arguments: Any, nam
     children = module._modules
     layers = [children.get(name) for name in found.layers]
     joint = _joint_of(layers)
-    if joint is None or not all(_is_bare(children.get(name)) for name in found.others):
+    if joint is None or not all(_is_all_bare(children.get(name)) for name in found.others):
         return written(module, *arguments, **named)
-    sharing.results = _Results(layers, joint, found.takes_strides)
+    sharing.results = _Results(layers, joint, found)
     try:
         return written(module, *arguments, **named)
     finally:
@@ -80,24 +82,31 @@ def shared_products(module: Any) -> Products | None:
 class _Results:
     """Those of one call of the module. The first layer computes them all, and each of the others collects its own."""
 
-    __slots__ = ("joint", "layers", "left", "takes_strides", "x")
+    __slots__ = ("found", "joint", "layers", "left", "x")
 
-    def __init__(self, layers: list[Any], joint: Joint, takes_strides: bool) -> None:
-        self.layers, self.joint, self.takes_strides = layers, joint, takes_strides
+    def __init__(self, layers: list[Any], joint: Joint, found: Siblings) -> None:
+        self.layers, self.joint, self.found = layers, joint, found
         self.left: list[Tensor] = []
         self.x: Tensor | None = None
 
     def __call__(self, layer: Module, x: Tensor) -> Tensor | None:
-        """None if the layer is to compute its own."""
-        if self.left:
-            is_next = x is self.x and layer is self.layers[-len(self.left)]
-            if not is_next or len(self.left) == 1:
-                sharing.results = None
-            return self.left.pop() if is_next else None
-        if layer is not self.layers[0] or (cast := _input(x, self.joint)) is None:
+        """From a layer's `forward`. None if that is to compute its own."""
+        if not self.left:
+            if layer is not self.layers[0] or not self._is_proven() or (cast := _input(x, self.joint)) is None:
+                return None
+            self.x, self.left = x, list(reversed(_siblings(self.layers, self.joint, self.found.takes_strides, cast)))
+        elif x is not self.x or layer is not self.layers[-len(self.left)]:
             return None
-        self.x, self.left = x, list(reversed(_siblings(self.layers, self.joint, self.takes_strides, cast)))
+        elif len(self.left) == 1:
+            sharing.results = None
         return self.left.pop()
+
+    def _is_proven(self) -> bool:
+        """Whether the layer's caller is the code that was read, and no decorator, helper or child of it."""
+        frame: Any = sys._getframe(3)
+        while frame.f_code.co_filename == _TORCH:
+            frame = frame.f_back
+        return frame.f_code is self.found.code
 
 
 def _siblings(layers: Sequence[Any], joint: Joint, takes_strides: bool, x: Tensor) -> Sequence[Tensor]:
@@ -130,10 +139,12 @@ def _product(
     return linear(x, joint.weight, bias, activations=activations, backend=backend, gate=gate, out_scaling=scaling)
 
 
-def _is_bare(module: Module | None) -> bool:
+def _is_all_bare(module: Module | None) -> bool:
+    return module is not None and _is_bare(module) and all(map(_is_all_bare, module._modules.values()))
+
+
+def _is_bare(module: Module) -> bool:
     """Whether a call of it would run its class's `forward`, and nothing else."""
-    if module is None:
-        return False
     own = module.__dict__
     return not (own["_forward_hooks"] or own["_forward_pre_hooks"] or "forward" in own or "_compiled_call_impl" in own)
 
@@ -153,12 +164,12 @@ def _own_weight(layer: Any) -> Any:
 
 def _joint_of(layers: Sequence[Any]) -> Joint | None:
     """Theirs, if one product with it does all that calling them would."""
+    if is_dynamo_compiling() or _global_forward_hooks or _global_forward_pre_hooks or active_modes():
+        return None
     first = layers[0]
     held: Any = _own_weight(first)
     joint: Joint | None = held and held.joint
     if joint is None or len(joint.members) != len(layers):
-        return None
-    if _global_forward_hooks or _global_forward_pre_hooks or active_modes():
         return None
     settings = first.activations, first.backend, first._parameters["bias"] is None
     for layer, member, version in zip(layers, joint.members, joint.versions, strict=True):

@@ -52,9 +52,10 @@ def _dataflow_of(host: Any) -> GatedMlp | Siblings | None:
     if not is_plain or any("__init_subclass__" in vars(base) for base in host.__mro__[:-1]):
         return None  # making a subclass may do more, such as register it
     found = gated_mlp(host.forward) or siblings(host.forward)
-    if isinstance(found, Siblings) and any(hasattr(host, name) for name in (*found.earlier, *found.others)):
-        return None  # a method or a property, which may call the layers
-    return found
+    if found is None:
+        return None
+    others = found.others if isinstance(found, Siblings) else (found.down, str(found.activation))
+    return None if any(hasattr(host, name) for name in (*found.layers, *others)) else found  # which hides a child
 
 
 @functools.cache

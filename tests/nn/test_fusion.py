@@ -68,6 +68,12 @@ def test_other_gates(gpu, check, make, count):
 
 
 @BLOCKS
+@pytest.mark.parametrize("shape", [(0,), (2, 0), (1, 1), ()])
+def test_inputs_with_one_row_or_none(gpu, check, kind, shape):
+    check(served(kind(), gpu, **WIDE), GEMMS[kind] if shape else 3, shape=shape)
+
+
+@BLOCKS
 def test_names_state_and_memory_are_the_layers_own(gpu, kind):
     wide = kind(bias=True).to(gpu, BF16)
     alone = torch.nn.ModuleDict(
@@ -128,13 +134,21 @@ class CallsEarlier(Projections):
         return early, self.q(x), self.k(x), self.v(x)
 
 
+class Disguised(Projections):
+    @functools.wraps(Projections.forward)
+    def forward(self, x):
+        return WritesBetween.forward(self, x)
+
+
 class DoesMore(Mlp):
     def forward(self, x):
         _ = x.mul_(2)
         return self.down(self.act(self.gate(x)) * self.up(x))
 
 
-@pytest.mark.parametrize("kind", [WritesBetween, WritesThroughAnAlias, PassesItOn, Rebinds, CallsEarlier, DoesMore])
+@pytest.mark.parametrize(
+    "kind", [WritesBetween, WritesThroughAnAlias, PassesItOn, Rebinds, CallsEarlier, Disguised, DoesMore]
+)
 def test_an_input_that_changes_between_the_calls(gpu, kind):
     block = served(kind(), gpu, **WIDE)
     with torch.inference_mode():
@@ -183,7 +197,8 @@ def test_a_hook_that_writes_to_the_input(gpu):
     block = served(Projections(), gpu, **WIDE)
     with torch.inference_mode():
         x = randn(4, WIDTH, dtype=BF16, device=gpu)
-        block.norm.register_forward_hook(lambda *_: (x.mul_(2), None)[1])
+        block.norm = torch.nn.Sequential(block.norm)
+        block.norm[0].register_forward_hook(lambda *_: (x.mul_(2), None)[1])
         assert_near(block(x)[1:], exactly(block, x)[1:])
 
 
