@@ -13,7 +13,7 @@ import torch
 from candidates import require
 from convert import resident_bytes
 from record import RECIPES, Row, Rows
-from session import EAGER, GRAPHS, Benchmark, Call, Session, regrouped
+from session import EAGER, GRAPHS, HOST, Benchmark, Call, Session, regrouped
 
 import gemm_backends as gb
 
@@ -135,25 +135,23 @@ def dense_speeds(session: Session, case: tuple[dict[str, Any], int, int]) -> Row
     for recipe in RECIPES:
         models[recipe] = gb.nn.convert(sharing_parameters(wide), recipe, inference=True)
 
-    def timed(title: str, make: Callable[[Any, int], Call], rows: int, in_graph: bool) -> Row:
+    def timed(title: str, make: Callable[[Any, int], Call], rows: int, clock: Callable[[Any], Row]) -> Row:
         calls = {name: make(model, rows) for name, model in models.items()}
         wanted, *found = (getattr(result := call(), "logits", result).float() for call in calls.values())
         for recipe, logits in zip(RECIPES, found, strict=True):
             error = float((logits - wanted).norm() / wanted.norm())
             require(error <= ALLOWED_ERROR, f"{title} in {recipe}", error)
-        row = (
-            session.time_graphs({name: [each] for name, each in calls.items()})
-            if in_graph
-            else session.time_steps(calls)
-        )
-        return {f"{title}: {name}": time for name, time in row.items()}
+        return {f"{title}: {name}": time for name, time in clock(calls).items()}
+
+    def in_graphs(calls: dict[str, Call]) -> Row:
+        return session.time_graphs({name: [call] for name, call in calls.items()})
 
     return (
-        timed(f"a prompt of {tokens} tokens", prompt, tokens, False)
-        | timed("a decode step", decode_step, 1, True)
-        | timed(f"a decode step of {batch} sequences", decode_step, batch, True)
-        | timed("the same with no mask", functools.partial(decode_step, masked=False), batch, True)
-        | timed("a decode step in eager mode", decode_step, 1, False)
+        timed(f"a prompt of {tokens} tokens", prompt, tokens, session.time_steps)
+        | timed("a decode step", decode_step, 1, in_graphs)
+        | timed(f"a decode step of {batch} sequences", decode_step, batch, in_graphs)
+        | timed("the same with no mask", functools.partial(decode_step, masked=False), batch, in_graphs)
+        | timed("a decode step in eager mode", decode_step, 1, functools.partial(session.time_host, repeats=1))
     )
 
 
@@ -179,7 +177,7 @@ moe_model = Benchmark(
     ("transformers",),
 )
 dense_model = Benchmark(
-    f"the prompt and the eager step: {EAGER}; the other steps: {GRAPHS}",
+    f"the prompt: {EAGER}; decoding: {GRAPHS}; the eager step, in which the GPU waits: {HOST}",
     {"Llama-3-8B": (LLAMA_8B, 4096, 64)},
     dense_speeds,
     regrouped,
