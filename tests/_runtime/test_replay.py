@@ -9,11 +9,13 @@ from support.operands import randn
 from support.oracle import assert_same
 
 import gemm_backends as gb
+from gemm_backends._engine import registry
 from gemm_backends._engine.gemm import Output
 from gemm_backends._formats.stored import Stored
 from gemm_backends._ops.gemm import multiply
 from gemm_backends._ops.replayed import replayed
 from gemm_backends._runtime import recording, replay
+from gemm_backends.backends._reference.backend import ReferenceBackend
 
 
 def product(a, a_scale, b, b_scale):
@@ -65,6 +67,12 @@ UNRECORDED = {
 def test_other_work_is_never_left_out(hopper, name, mode):
     with mode():
         assert runs_of(lambda *given: [UNRECORDED[name](*given)], hopper) == 5
+
+
+def test_nothing_is_recorded_beside_anothers_backend(hopper, monkeypatch):
+    other = type("Other", (ReferenceBackend,), {"name": "other", "__module__": "elsewhere"})
+    monkeypatch.setattr(registry, "_backends", {**registry.backends(), "other": other()})
+    assert runs_of(lambda *given: [product(*given)], hopper) == 5
 
 
 def test_a_tensor_from_elsewhere_is_never_recorded(hopper):

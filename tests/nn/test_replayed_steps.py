@@ -44,6 +44,7 @@ def replays(hopper_kernels, monkeypatch):
     monkeypatch.setattr(_native, "Program", Program)
     if hopper_kernels != "cuda":
         monkeypatch.setattr(launches, "load", watched)
+        monkeypatch.setattr(recording, "spoil", lambda: None)  # the emulator's. Triton's kernels hold their own
     cache.clear_all()
     yield seen
     cache.clear_all()
@@ -137,11 +138,29 @@ def test_in_threads_on_streams_and_in_a_graph(replays, recipe):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["plain", "no casts kept", "gpt-oss"])
+def test_a_weight_whose_memory_comes_and_goes(replays):
+    """As FSDP2 frees a gathered weight between the passes, and gathers it again elsewhere."""
+    (layer, draw), held = linear("blockwise", "cuda", (64, 256, 384)), []
+
+    def call(x):
+        result, storage = layer(x), layer.weight.untyped_storage()
+        values, size = storage.clone(), storage.nbytes()
+        storage.resize_(0)
+        held.append(torch.full((size,), 255, dtype=torch.uint8, device="cuda"))
+        storage.resize_(size).copy_(values)
+        return result
+
+    assert_replays(replays, lambda *given: step(layer, *given, call), draw)
+    assert_step(layer, *draw(), call)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["plain", "compiled", "no casts kept", "gpt-oss"])
 def test_an_expert_step(replays, kind):
     options = {"gate": "gpt_oss", "bias": True, "transposed": True, "interleaved": True} if kind == "gpt-oss" else {}
     layer = gb.nn.Experts(8, 256, 128, recipe="blockwise", device="cuda", dtype=BF16, **options)
     layer.keep_casts = kind != "no casts kept"
+    call = torch.compile(layer, fullgraph=True, backend="aot_eager") if kind == "compiled" else layer
 
     def draw():
         weights, ids = torch.randn(700, 8, device="cuda").softmax(1).topk(2)
@@ -149,7 +168,7 @@ def test_an_expert_step(replays, kind):
         return x.requires_grad_(), ids, weights.requires_grad_(), grad
 
     def run(x, ids, weights, grad):
-        result = layer(x, ids, weights)
+        result = call(x, ids, weights)
         return result.detach(), *torch.autograd.grad(result, (x, weights, *layer.parameters()), grad)
 
     assert_replays(replays, run, draw)

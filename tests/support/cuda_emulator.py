@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 
-from gemm_backends._runtime import cuda_source
+from gemm_backends._runtime import cuda_source, recording
 from gemm_backends._runtime.arguments import Layout
 
 _STAND_INS = Path(__file__).parents[1] / "stand_ins"
@@ -238,6 +238,7 @@ def load(launches, device):
     runs = [_launch(each) for each in launches]
 
     def run(addresses, stream):
+        recording.spoil()
         for each in runs:
             each(addresses)
 
