@@ -16,10 +16,14 @@ from gemm_backends._runtime import recording, vendor
 
 Launch = Callable[[tuple[Tensor, ...], tuple[Any, ...]], None]
 _Again = Callable[[list[int]], None]  # takes the tensors' addresses
+_Bind = Callable[[int, Sequence[Any]], _Again]  # takes the number of programs, and the other arguments
 
 _SLOT_BYTES = 8
 _SLOTS = {"i32": "i4x", "i64": "q", "fp32": "f4x", "i1": "q", "u1": "q"}  # by Triton's name for a type
 _SCRATCH_POINTERS = 2  # which Triton adds behind a kernel's own arguments
+
+_loaded: dict[int, object] = {}  # Triton unloads a kernel that nothing holds, and a replay holds only its function
+_variants: dict[int, dict[object, _Bind]] = {}  # of each kernel, by its id: they serve its launchers of every size
 
 
 def launcher(kernel: Any, programs: int, warps: int, **options: object) -> Launch:
@@ -33,9 +37,17 @@ def launcher(kernel: Any, programs: int, warps: int, **options: object) -> Launc
         if (again := compiled.get(key)) is not None:
             again(addresses)
             return
+        variants, settings = _variants.setdefault(id(kernel), {}), (warps, *options.items(), tensors[0].device, key[1:])
+        if variants and (bind := variants.get((settings, _specialised(kernel, len(tensors), others)))) and programs:
+            compiled[key] = bind(programs, others)
+            compiled[key](addresses)
+            return
         found = kernel[(programs,)](*map(as_bits, tensors), *others, num_warps=warps, **options)
-        if found is not None:  # the interpreter compiles nothing
-            compiled[key] = _native_launch(found, programs, tensors, others) or _triton_launch(found, programs, others)
+        if found is None:  # the interpreter compiles nothing
+            return
+        if bind := _native_binder(found, len(tensors), others):
+            variants[settings, _specialised(kernel, len(tensors), others)] = bind
+        compiled[key] = bind(programs, others) if bind and programs else _triton_launch(found, programs, others)
 
     return launch
 
@@ -50,38 +62,51 @@ def _triton_launch(found: Any, programs: int, others: Sequence[Any]) -> _Again:
     return again
 
 
-def _native_launch(found: Any, programs: int, tensors: Sequence[Tensor], others: Sequence[Any]) -> _Again | None:
+def _specialised(kernel: Any, tensors: int, others: Sequence[Any]) -> tuple[object, ...]:
+    """What Triton can compile in of the other arguments: of an integer, its width and whether it is 1 or aligned."""
+    return tuple(
+        [
+            (value == 1, value % 16 == 0, value >> 31) if type(value) is int and not parameter.is_constexpr else value
+            for parameter, value in zip(kernel.params[tensors:], others, strict=False)
+        ]
+    )
+
+
+def _native_binder(found: Any, tensors: int, others: Sequence[Any]) -> _Bind | None:
     """None for a kernel that needs more than a plain launch."""
-    facts, count = found.metadata, len(tensors)
-    if facts.target.backend != "cuda" or facts.num_ctas > 1 or not programs:
+    facts = found.metadata
+    if facts.target.backend != "cuda" or facts.num_ctas > 1:
         return None
-    constants = packed_arguments(found, count, others)
-    if constants is None or facts.global_scratch_size or getattr(facts, "profile_scratch_size", 0):
+    pack = _packer(found, tensors, others)
+    if pack is None or facts.global_scratch_size or getattr(facts, "profile_scratch_size", 0):
         return None
     try:
         from gemm_backends._runtime import _native
     except ImportError:
         return None
-    device = torch.device("cuda", torch.cuda.current_device())
+    device, starts_early = torch.device("cuda", torch.cuda.current_device()), getattr(facts, "launch_pdl", False)
     kernel = _native.Kernel(found.function, device.index, 32 * facts.num_warps, facts.shared)
-    starts = range(0, len(constants), _SLOT_BYTES)
-    pointers = [(starts[index], (index, 0)) for index in range(count)]
-    launch = _native.Launch(kernel, programs, 0, constants, pointers, [], starts, getattr(facts, "launch_pdl", False))
-    run, current_stream = _native.Sequence([launch]).run, vendor.stream_getter(device)
+    starts, current_stream = list(range(0, len(pack(others)), _SLOT_BYTES)), vendor.stream_getter(device)
+    pointers = [(starts[index], (index, 0)) for index in range(tensors)]
     _loaded[found.function] = found
-    return lambda addresses: run(addresses, current_stream())
+
+    def bind(programs: int, others: Sequence[Any]) -> _Again:
+        launch = _native.Launch(kernel, programs, 0, pack(others), pointers, [], starts, starts_early)
+        run = _native.Sequence([launch]).run
+        return lambda addresses: run(addresses, current_stream())
+
+    return bind
 
 
-_loaded: dict[int, object] = {}  # Triton unloads a kernel that nothing holds, and a replay holds only its function
-
-
-def packed_arguments(found: Any, tensors: int, others: Sequence[Any]) -> bytes | None:
-    """Those that were not compiled in, each in a slot, with null pointers. None if one has a type that has no slot."""
-    numbers = list(_passed(list(found.src.signature.values())[tensors:], others))
-    if any(kind not in _SLOTS for kind, _ in numbers):
+def _packer(found: Any, tensors: int, others: Sequence[Any]) -> Callable[[Sequence[Any]], bytes] | None:
+    """Of the arguments that were not compiled in, each in a slot, with null pointers. None if a type has no slot."""
+    kinds = list(found.src.signature.values())[tensors:]
+    passed = [kind for kind, _ in _passed(kinds, others)]
+    if any(kind not in _SLOTS for kind in passed):
         return None
-    slots = b"".join(struct.pack(_SLOTS[kind], value) for kind, value in numbers)
-    return bytes(_SLOT_BYTES * tensors) + slots + bytes(_SLOT_BYTES * _SCRATCH_POINTERS)
+    slots = "".join(_SLOTS[kind] for kind in passed)
+    pack = struct.Struct(f"={_SLOT_BYTES * tensors}x{slots}{_SLOT_BYTES * _SCRATCH_POINTERS}x").pack
+    return lambda others: pack(*[value for _, value in _passed(kinds, others)])
 
 
 def _passed(kinds: Sequence[Any], values: Sequence[Any]) -> Iterator[tuple[str, Any]]:

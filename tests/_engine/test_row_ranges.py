@@ -169,3 +169,12 @@ def test_matrices_that_each_have_a_scale_are_not_taken_for_one(launched):
     gb.linear(x.view(20, 64), w, **options)
     a = gb.quantize(x, "tensorwise")
     assert_product(gb.linear(x, w, **options)[0], a[0], w.T)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scaling", ["mxfp8", "tensorwise"])
+def test_a_triton_kernel_that_was_found_for_one_count_is_right_for_others(scaling):
+    x = randn(80, 384, device="cuda")
+    for m in (48, 64, 49, 51, 1, 80, 79, 2):
+        ours, wanted = gb.quantize(x[:m], scaling), gb.quantize(x[:m].cpu(), scaling)
+        assert torch.equal(ours.dequantize().cpu(), wanted.dequantize())
