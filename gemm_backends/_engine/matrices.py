@@ -9,10 +9,11 @@ from torch import Tensor
 from gemm_backends._engine.unpacking import as_unpacked, streams
 from gemm_backends._formats.blocks import WHOLE, Block, regrid
 from gemm_backends._formats.encodings import E2M1, E8M0, as_bits
-from gemm_backends._formats.stored import Stored
+from gemm_backends._formats.stored import MAX_ALIGNMENT_BYTES, Stored
 from gemm_backends._formats.tensor import ScaledTensor
 from gemm_backends._formats.views import as_matrix, views_as_matrix
 from gemm_backends._spec.problem import Kind, Matrix, Operand
+from gemm_backends._spec.rows import matrix_with_rows
 
 
 def weight_storage(
@@ -95,6 +96,10 @@ class Side:
         operand = Operand(describe(data), scales, block, harmed=weight.holding == "harmed", **named)
         return Side(operand, flipped, None, False)
 
+    def with_rows(self, rows: int) -> "Side":
+        """For wide activations."""
+        return replace(self, operand=replace(self.operand, data=matrix_with_rows(self.operand.data, rows)))
+
     def global_scales(self, whole: Tensor, data: Tensor) -> Tensor:
         """A first operand's, as `operand` describes them."""
         if self.repeats_global:
@@ -115,6 +120,15 @@ def describe_scales(scale: Tensor, block: Block) -> Matrix:
     if block[0] == 1 or count <= 1:
         return Matrix.of(as_matrix(scale))
     return Matrix.of_stack(scale.view(count, *scale.shape[-2:]))
+
+
+def example_with_rows(x: Tensor, rows: int) -> Tensor:
+    """An example of a matrix that is laid out as `x`'s rows are. Just `x`, if those are no matrix."""
+    if not (x.numel() and views_as_matrix(x)):
+        return x
+    own = Matrix.of(as_matrix(x))
+    offset, length = own.alignment % MAX_ALIGNMENT_BYTES // x.itemsize, (rows + x.shape[-1]) * max(1, *own.strides)
+    return x.new_empty(offset + length, device="meta").as_strided((rows, x.shape[-1]), own.strides, offset)
 
 
 def shaped_as(tensor: Tensor, matrix: Matrix) -> Tensor:

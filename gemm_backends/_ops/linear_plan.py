@@ -14,13 +14,13 @@ from gemm_backends._casts.quantiser_for_rows import quantiser_for_rows
 from gemm_backends._casts.quantize_torch import Quantisation
 from gemm_backends._engine.executor import runs_by_address
 from gemm_backends._engine.gemm import Gemm, Output, Run
-from gemm_backends._engine.matrices import Side
+from gemm_backends._engine.matrices import Side, example_with_rows
 from gemm_backends._engine.steps import operand_steps
 from gemm_backends._formats.blocks import SCALINGS, block_name, grid_shape, parse_format, partner_blocks
 from gemm_backends._formats.encodings import in_family
 from gemm_backends._formats.format import FOUR_BIT_FORMATS, WHOLE, Block
 from gemm_backends._formats.four_bit import of_parts
-from gemm_backends._formats.stored import MAX_ALIGNMENT_BYTES, Stored
+from gemm_backends._formats.stored import Stored
 from gemm_backends._formats.views import as_matrix, views_as_matrix
 from gemm_backends._ops.quantize import given_scale_dtype
 from gemm_backends._runtime import vendor
@@ -93,7 +93,7 @@ class LinearPlan:
                 )
             if (gemm := self.gemm.with_rows(leading)) is None:
                 return None
-            wide = self.wide and Side.of(x, None, (1, WHOLE))
+            wide = self.wide and self.wide.with_rows(leading.numel())
             other = dataclasses.replace(self, gemm=gemm, wide=wide, resizable=False).bind(x)
             return other.run if other.lasting else None
 
@@ -191,15 +191,6 @@ def taken_wide(plan: Plan, x: Side | None) -> Plan | None:
     return dataclasses.replace(plan, adapted=dataclasses.replace(plan.adapted, a=wide))
 
 
-def _with_rows(x: Tensor, rows: int) -> Tensor:
-    """An example of a matrix that is laid out as `x`'s rows are. Just `x`, if those are no matrix."""
-    if not (x.numel() and views_as_matrix(x)):
-        return x
-    own = Matrix.of(as_matrix(x))
-    offset, length = own.alignment % MAX_ALIGNMENT_BYTES // x.itemsize, (rows + x.shape[-1]) * max(1, *own.strides)
-    return x.new_empty(offset + length, device="meta").as_strided((rows, x.shape[-1]), own.strides, offset)
-
-
 def plan_linear(
     x: Tensor,
     activations: Block | str,
@@ -231,7 +222,7 @@ def plan_linear(
         data, scale = empty_result((x.shape[:-1].numel(), x.shape[-1]) if stacks else x.shape, how, device, "meta")
         gemm = Gemm(Side.of(data, scale, block), weight, flipped, output, precision, backend, device)
         plan, offered = gemm.plan(), wide if input_scale is None else None
-        planned = _with_rows(x, gemm.planned_rows)
+        planned = example_with_rows(x, gemm.planned_rows)
         if taken_wide(plan, offered):  # the route's own pass then reads more
             seconds = device.moving_seconds(planned.numel() * (x.itemsize - 1))
         else:

@@ -54,7 +54,7 @@ def moe(
     """
     if type(gate_up) is not ScaledTensor or type(down) is not ScaledTensor:
         gate_up, down = check_scaled("gate_up", gate_up), check_scaled("down", down)
-    key, (up, back, flips) = None, _held(gate_up, down, precision)
+    key, range_key, (up, back, flips) = None, None, _held(gate_up, down, precision)
     arguments = (x, expert_ids, expert_weights, up, back, gate_up_bias, down_bias, out)
     # A pair is left out of the shortcut, where (1.0, 32.0) would pass for (1, 32).
     if type(activations) is str and not (is_dynamo_compiling() or active_modes()) and forward_ad._current_level < 0:
@@ -64,6 +64,9 @@ def moe(
         except (AttributeError, TypeError, RuntimeError):  # a wrong argument, or a tensor with no address
             pass
         if key and (result := calls.replay(key, arguments)) is not None:
+            return result
+        range_key = key and _range_key("moe", arguments, key)
+        if (result := calls.replay_resized(key, range_key, arguments, arguments)) is not None:
             return result
     tensors = {"expert_ids": expert_ids, "expert_weights": expert_weights}
     tensors |= {"gate_up_bias": gate_up_bias, "down_bias": down_bias, "out": out}
@@ -81,7 +84,7 @@ def moe(
     if not (differentiable or dispatch.must_dispatch(x, up.like, back.like, *tensors.values())):
         if key is None:
             return _run(arguments, flips, options)
-        return calls.remember(key, _bind(arguments, flips, options))(*arguments)
+        return calls.remember(key, _bind(arguments, flips, options), range_key)(*arguments)
     block, name = (None, options.activations) if isinstance(options.activations, str) else (options.activations, "")
     shared = (x, expert_ids, expert_weights, gate_up_bias, down_bias, gate, block, name, precision, backend)
     shared += (*dispatch.weight_arguments(up, flips[0]), *dispatch.weight_arguments(back, flips[1]))  # type: ignore[assignment]
@@ -147,18 +150,18 @@ def _needs_gradient(x: Tensor, weights: Tensor, *biases: Tensor | None) -> bool:
     )
 
 
-def _key(name: str, arguments: _Arguments, flips: tuple[bool, bool], options: tuple[Any, ...]) -> object:
+def _key(name: str, arguments: _Arguments, flips: tuple[bool, bool], options: tuple[Any, ...]) -> tuple[Any, ...]:
     x, ids, weights, up, down, up_bias, down_bias, out = arguments
     return (
         name,
         signature(x),
         signature(ids),
         signature(weights),
+        out is None or calls.out_signature(out, down.token or down.make_token()),
         up.token or up.make_token(),
         down.token or down.make_token(),
         up_bias is None or signature(up_bias),
         down_bias is None or signature(down_bias),
-        out is None or calls.out_signature(out, down.token),
         flips,
         options,
     )
@@ -178,14 +181,30 @@ def _layer(arguments: _Arguments, flips: tuple[bool, bool], options: Options, de
     return Layer(as_matrix(x), as_matrix(ids), as_matrix(weights), first, second, as_matrix(out), *options, device)
 
 
+def _range_key(name: str, arguments: _Arguments, key: tuple[Any, ...]) -> object:
+    x, ids, weights, *_, out = arguments
+    if x.shape[:-1] == ids.shape[:-1] == weights.shape[:-1] and all(routing := (*map(calls.in_range, (ids, weights)),)):
+        return calls.range_key(name, x, out, (routing, key[5:]))
+    return None
+
+
 def _bind(arguments: _Arguments, flips: tuple[bool, bool], options: Options) -> Bound[Run]:
+    """Its `resize` takes a call's arguments."""
+    device, description = arguments[0].device, describe(arguments[0].device)
+    with vendor.selected(device):
+        bound = bind_layer(_layer(arguments, flips, options, description))
+
+    def resize(arguments: _Arguments) -> Run | None:
+        run = bound.resize and bound.resize(_layer(arguments, flips, options, description))
+        return run and _for_arguments(run, arguments)
+
+    return Bound(_for_arguments(bound.run, arguments), bound.lasting, bound.resize and vendor.on_device(device, resize))
+
+
+def _for_arguments(run: Run, arguments: _Arguments) -> Run:
     x, ids, weights, *_, down_bias, out = arguments
-    with vendor.selected(x.device):
-        bound = bind_layer(_layer(arguments, flips, options, describe(x.device)))
-    run = bound.run if x.dim() == 2 else _with_matrices(bound.run, x.shape)
-    if out is not None:
-        run = _into_given(run, out, ids, weights, down_bias)
-    return Bound(vendor.on_device(x.device, run), bound.lasting)
+    run = run if x.dim() == 2 else _with_matrices(run, x.shape)
+    return vendor.on_device(x.device, run if out is None else _into_given(run, out, ids, weights, down_bias))
 
 
 def _with_matrices(run: Run, shape: torch.Size) -> Run:
@@ -222,7 +241,11 @@ def _into_given(run: Run, out: Tensor, *read: Tensor | None) -> Run:
 
 def _run(arguments: _Arguments, flips: tuple[bool, bool], options: Options) -> Tensor:
     key = _key("moe operator", arguments, flips, options)
-    return calls.run_cached(key, arguments, _bind, arguments, flips, options)  # type: ignore[no-any-return]
+    if (result := calls.replay(key, arguments)) is None:
+        range_key = _range_key("moe operator", arguments, key)
+        if (result := calls.replay_resized(key, range_key, arguments, arguments)) is None:
+            result = calls.remember(key, _bind(arguments, flips, options), range_key)(*arguments)
+    return result  # type: ignore[no-any-return]
 
 
 def _run_operator(shared: Sequence[Any], out: Tensor | None) -> Tensor:

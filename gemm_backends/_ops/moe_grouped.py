@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -41,6 +41,7 @@ class Grouped:
     seconds: float
     # A GEMM's activations, if its route takes them wide and quantises them itself.
     taken: tuple[Side | None, Side | None] = (None, None)
+    resizable: bool = False  # it is the first choice for every number of tokens in its range
 
     @property
     def quantised(self) -> int:
@@ -57,22 +58,44 @@ class Grouped:
         return f"sort the slots by expert; {cast}; {feed}", self.first.plan(), self.second.plan(), combine
 
     def bind(self) -> Bound[Run]:
-        layer, place, gathers, plans = self.layer, self.layer.x.device, self.first.problem.gathers, list[Plan]()
+        place, plans = self.layer.x.device, list[Plan]()
 
         def revise(wide: Side | None, plan: Plan) -> Plan:
             plans.append(taken_wide(plan, wide) or plan)
             return plans[-1]
 
-        bound = [self.first.bind(place, functools.partial(revise, self.taken[0]))]
-        feed = self._bind_feed(plans[-1].route.starts_early and runs_by_address(plans[-1]))
+        first = self.first.bind(place, functools.partial(revise, self.taken[0]), self.resizable)
         chosen = plans[-1]
-        bound.append(self.second.bind(place, functools.partial(revise, self.taken[1])))
+        second = self.second.bind(place, functools.partial(revise, self.taken[1]), self.resizable)
         if any(wide and not plan.adapted.a.is_wide for wide, plan in zip(self.taken, (chosen, plans[-1]), strict=True)):
             raise UnsupportedError("the route that was to quantise the activations cannot run")
-        first, second = (each.run for each in bound)
-        results = self.second.problem.out.allocate(torch.device("meta"))
+        releases = chosen.route.starts_early and runs_by_address(chosen)
+        way = replace(self, layer=None)  # type: ignore[arg-type]  # a cached plan must keep no tensor alive
+
+        def resize(layer: Layer) -> Run | None:
+            slots = (layer.ids.numel(),)
+            if first.resize and second.resize and (up := first.resize(slots)) and (down := second.resize(slots)):
+                return way._around(layer, up, down, releases)
+            bound = (other := way.for_layer(layer)) and replace(other, resizable=False).bind()
+            return bound.run if bound and bound.lasting else None
+
+        run = self._around(self.layer, first.run, second.run, releases)
+        return Bound(run, first.lasting and second.lasting, resize if self.resizable else None)
+
+    def for_layer(self, layer: Layer) -> "Grouped | None":
+        """For one that differs only in its number of tokens, within their range."""
+        counts = len(layer.x), layer.ids.numel()
+        first, second = (gemm.with_rows(counts[1:]) for gemm in (self.first, self.second))
+        up, down = (wide and wide.with_rows(rows) for wide, rows in zip(self.taken, counts, strict=True))
+        return replace(self, layer=layer, first=first, second=second, taken=(up, down)) if first and second else None
+
+    def _around(self, layer: Layer, first: Run, second: Run, releases: bool) -> Run:
+        """Puts the sort in front of the bound GEMMs, and the sum behind."""
+        feed, gathers, target = self._bind_feed(layer, releases), self.first.problem.gathers, self.second.problem.out
+        results = torch.empty((layer.ids.numel(), target.shape[1]), dtype=target.dtype, device="meta")
         combine = bind_combine(results, layer.ids, layer.weights, layer.out, layer.experts, layer.device, True)
-        allocate, is_wide = vendor.allocator_like(layer.out, place), self.first.problem.epilogue.out_format is None
+        allocate = vendor.allocator_like(layer.out, layer.x.device)
+        is_wide = self.first.problem.epilogue.out_format is None
 
         def run(x: Tensor, ids: Tensor, weights: Tensor, up: Stored, down: Stored, *rest: Any) -> Tensor:
             # Each stage's result takes the name of its input, which frees that.
@@ -85,10 +108,12 @@ class Grouped:
             combine(data, places, ids, weights, out)
             return out
 
-        return Bound(run, all(each.lasting for each in bound))
+        return run
 
-    def _bind_feed(self, releases: bool) -> Callable[[Tensor, Tensor], tuple[Sorted, Tensor, Tensor | None]]:
-        layer, how = self.layer, quantisation_of(self.tokens) if self.tokens else None
+    def _bind_feed(
+        self, layer: Layer, releases: bool
+    ) -> Callable[[Tensor, Tensor], tuple[Sorted, Tensor, Tensor | None]]:
+        how = quantisation_of(self.tokens) if self.tokens else None
         spreads = not self.first.problem.gathers
         if spreads or (how and tiles.quantises_beside(Layout.of(layer.x), how, layer.ids.numel(), layer.experts)):
             return bind_spread(layer.x, layer.ids, layer.experts, how, layer.device, releases, spreads)
@@ -135,7 +160,9 @@ def _gemm(layer: Layer, data: Tensor, scale: Tensor | None, form: Format | None,
     dtype = more["out_format"].dtype if more.get("out_format") else layer.inner_dtype
     output = Output((layer.ids.numel(), width), dtype, weight.bias, offsets=offsets, **more)
     side = Side.of(data, scale, form.block if form else (1, WHOLE))
-    return Gemm(side, weight.held, weight.flipped, output, layer.precision, layer.backend, layer.device)
+    return Gemm(
+        side, weight.held, weight.flipped, output, layer.precision, layer.backend, layer.device, layer.ids.numel()
+    )
 
 
 def _integers(count: int) -> Tensor:

@@ -1,18 +1,22 @@
 """What planning `moe` speaks of: the layer, a candidate way to run it, and the plan that `explain_moe` shows."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from gemm_backends._engine import tuning
+from gemm_backends._engine.matrices import example_with_rows
 from gemm_backends._formats.blocks import SCALINGS, Block
 from gemm_backends._formats.stored import Stored
 from gemm_backends._runtime.cache import Bound
 from gemm_backends._spec.device import Device
 from gemm_backends._spec.plan import Plan
 from gemm_backends._spec.problem import Gate
+from gemm_backends._spec.rows import ALIGNED_ROWS, planned_rows
 
 # run(x, ids, weights, gate_up, down, gate_up_bias, down_bias, out) takes tensors laid out as a `Layer`'s, and the two
 # weights' `Stored`. It returns `out`, or for None a new matrix. Their device is current.
@@ -59,6 +63,23 @@ class Layer:
             return self.x.dtype
         return torch.float32 if self.precision == "exact" else torch.bfloat16
 
+    @cached_property
+    def has_range(self) -> bool:
+        """Whether it shares its plan with other numbers of tokens. A few tokens, or tuned ones, have their own."""
+        (tokens, top_k), (_, hidden, intermediate) = self.ids.shape, self.down.shape
+        tensors = (self.x, self.ids, self.weights, self.out)
+        if tokens <= ALIGNED_ROWS or not intermediate or any(not own.numel() or own.stride(1) != 1 for own in tensors):
+            return False
+        slots, shapes = {tokens * top_k, planned_rows(tokens) * top_k}, (self.gate_up.shape[1:], (hidden, intermediate))
+        return not any(slots & tuning.tuned_rows(self.device, *shape) for shape in shapes)
+
+    def planned(self) -> "Layer":
+        """The one whose plan it takes."""
+        if not self.has_range or (count := planned_rows(len(self.x))) == len(self.x):
+            return self
+        x, ids, weights, out = (example_with_rows(own, count) for own in (self.x, self.ids, self.weights, self.out))
+        return replace(self, x=x, ids=ids, weights=weights, out=out)
+
     @property
     def size(self) -> str:
         (tokens, top_k), (experts, hidden, intermediate) = self.ids.shape, self.down.shape
@@ -101,4 +122,4 @@ class Candidate(Protocol):
     def steps(self) -> tuple[str | Plan, ...]: ...
 
     def bind(self) -> Bound[Run]:
-        """Raises `UnsupportedError` to leave the call to the next best."""
+        """Raises `UnsupportedError` to leave the call to the next best. Any `resize` takes a `Layer`."""

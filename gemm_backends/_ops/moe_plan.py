@@ -41,6 +41,10 @@ class Unsorted:
     def steps(self) -> tuple[str | Plan, ...]:
         return (f"{self.backend.name} runs the whole layer with no sort; the tokens stay wide",)
 
+    def for_layer(self, layer: Layer) -> "Unsorted | None":
+        found = (own for own in _unsorted_candidates(layer) if own.backend is self.backend)
+        return next((dataclasses.replace(own, seconds=self.seconds) for own in found), None)
+
     def bind(self) -> Bound[Run]:
         place = self.layer.x.device
         kernel = self.backend.bind_layer(self.described, self.layer.device, place)
@@ -94,10 +98,15 @@ def candidates(layer: Layer) -> list[Candidate]:
     if isinstance(layer.activations, str) and layer.activations in FOUR_BIT_FORMATS:
         return [FourBit.of(layer, layer.activations)]
     refusals: list[UnsupportedError] = []
-    found: list[Candidate] = [*grouped_candidates(layer, refusals), *_unsorted_candidates(layer)]
-    if not found:
+    planned = layer.planned()
+    ranked: list[Grouped | Unsorted] = [*grouped_candidates(planned, refusals), *_unsorted_candidates(planned)]
+    ranked.sort(key=lambda each: each.seconds * _QUANTISING_MUST_GAIN**each.quantised)
+    if ranked and isinstance(ranked[0], Grouped) and layer.has_range:
+        ranked[0] = dataclasses.replace(ranked[0], resizable=True)
+    found = [each if planned is layer else each.for_layer(layer) for each in ranked]
+    if not any(found):
         raise refusals[0]
-    return sorted(found, key=lambda each: each.seconds * _QUANTISING_MUST_GAIN**each.quantised)
+    return [each for each in found if each]
 
 
 def contenders(layer: Layer) -> list[Problem]:

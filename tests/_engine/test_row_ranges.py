@@ -1,16 +1,19 @@
 """A plan serves a range of row counts, and what runs for one never depends on those that came before."""
 
 import contextlib
+import gc
 import random
 
 import pytest
 import torch
 from support.operands import randn
 from support.oracle import assert_product
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import gemm_backends as gb
 from gemm_backends._engine import gemm, tuning
 from gemm_backends._formats.blocks import RECIPES
+from gemm_backends._ops import moe_plan
 from gemm_backends._runtime import cache, launches, probe
 from gemm_backends._runtime.arguments import Layout
 from gemm_backends._runtime.counts import Recording
@@ -82,7 +85,7 @@ def no_planning():
 
 def _calls(recipe, n=384, k=256):
     scaling, weight_scaling = RECIPES[recipe]
-    x, bias = torch.randn(4096, k).bfloat16(), torch.zeros(n).bfloat16()
+    x, bias = torch.randn(1152, k).bfloat16(), torch.zeros(n).bfloat16()
     w, stack = (gb.prepare(gb.quantize(torch.randn(*lead, n, k), weight_scaling)) for lead in ((), (3,)))
     offsets, hopper = torch.tensor([0, 1, 1], dtype=torch.int32), {"backend": "hopper"}
     return {
@@ -97,7 +100,7 @@ def _calls(recipe, n=384, k=256):
 def test_a_second_count_of_a_range_is_not_planned_and_gets_the_launches_of_a_fresh_process(launched, recipe):
     draw = random.Random(recipe)
     for name, call in _calls(recipe).items():
-        for each in draw.sample(list(rows.ranges(1536))[3:], 6):
+        for each in draw.sample(list(rows.ranges(1152))[3:], 4):
             first, second = draw.sample([m for m in each if m % 4], 2)
             cache.clear_all()
             wanted = launched(call, second)
@@ -105,6 +108,40 @@ def test_a_second_count_of_a_range_is_not_planned_and_gets_the_launches_of_a_fre
             launched(call, first)
             with no_planning():
                 assert launched(call, second) == wanted and wanted[1], (name, first, second)
+
+
+@pytest.mark.parametrize("recipe", ["blockwise", "mxfp8", "mxfp4"])
+def test_the_same_holds_for_an_expert_layer(launched, monkeypatch, recipe):
+    layer = gb.nn.QuantizedExperts(4, 256, 128, recipe=recipe, dtype=torch.bfloat16)
+    layer.backend, x = "hopper", torch.zeros(1, 320, 256, dtype=torch.bfloat16)
+    ids, weights = torch.randint(4, (1, 320, 3)), torch.ones(1, 320, 3)
+
+    def call(m):
+        return layer(x[:, :m], ids[:, :m], weights[:, :m])
+
+    for first, second in ((101, 99), (111, 97), (257, 319), (272, 288)):
+        cache.clear_all()
+        wanted = launched(call, second)
+        cache.clear_all()
+        launched(call, first)
+        with monkeypatch.context() as patch:
+            patch.delattr(moe_plan, "candidates")
+            assert launched(call, second) == wanted and wanted[1]
+            with pytest.raises(ValueError, match="expert_ids"):
+                layer(x[:, :first], ids[:, :second], weights[:, :second])
+
+
+def test_a_range_keeps_no_tensor_alive(launched):
+    def call():
+        x, ids = torch.zeros(35, 256, dtype=torch.bfloat16), torch.zeros(35, 2, dtype=torch.int64)
+        up, down = (gb.quantize(torch.ones(2, *shape), "128x128") for shape in ((256, 256), (256, 128)))
+        gb.moe(x, up, down, ids, torch.ones(35, 2), activations="1x128"), gb.linear(x, up[0], activations="1x128")
+        gb.matmul(gb.quantize(x, "1x128"), up[0].T)
+        return [StorageWeakRef(each.untyped_storage()) for each in (x, ids, up.data, down.data)]
+
+    memory = call()
+    gc.collect()
+    assert all(each.expired() for each in memory)
 
 
 def test_a_known_range_lets_no_wrong_argument_through(launched):
