@@ -12,12 +12,12 @@ from gemm_backends._casts.quantize_torch import Quantisation
 from gemm_backends._engine import registry
 from gemm_backends._engine.executor import runs_by_address
 from gemm_backends._engine.planner import every_plan
+from gemm_backends._engine.ranges import Ranges
 from gemm_backends._engine.steps import steps_seconds
 from gemm_backends._formats.blocks import WHOLE
 from gemm_backends._ops.linear_plan import QUANTISING_MUST_GAIN
 from gemm_backends._spec.device import Device
 from gemm_backends._spec.plan import Plan
-from gemm_backends._spec.rows import planned_rows
 from gemm_backends.backends import Matrix, Operand
 from gemm_backends.backends._hopper.designs import DESIGNS
 
@@ -56,9 +56,10 @@ class Way:
 
 def ways(case: Case, device: Device) -> list[Way]:
     """In the planner's order, which settles ties, and as it sees the case: with the rows that stand for its range."""
-    case = case._replace(m=planned_rows(case.m))
     options = {"precision": case.precision, "prepared": case.prepared, "groups": case.groups}
-    problem = gb.explain(case.m, case.n, case.k, case.scalings, device=device.card_name, **options).problem
+    own = gb.explain(case.m, case.n, case.k, case.scalings, device=device.card_name, **options).problem
+    shared = Ranges(own, device, None, True).plan(case.m)
+    problem, case = shared.problem, case._replace(m=shared.problem.m)
     forms = [(problem, None)]
     if case.call == "linear":
         x = torch.empty(case.m, case.k, dtype=torch.bfloat16, device="meta")

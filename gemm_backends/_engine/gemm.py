@@ -28,7 +28,7 @@ from gemm_backends._spec.device import Device
 from gemm_backends._spec.errors import NotWhileCapturing, UnsupportedError
 from gemm_backends._spec.plan import Plan
 from gemm_backends._spec.problem import Epilogue, Gate, Kind, Matrix, Precision, Problem, Route
-from gemm_backends.backends import Kernel
+from gemm_backends.backends import Backend, Kernel
 from gemm_backends.backends._offsets import check_offsets, fill_nan_if_bad
 
 # run(a, a_scale, b, b_scale, bias, out, named) takes tensors as the caller holds them. It returns the output,
@@ -84,7 +84,7 @@ class Gemm:
         device: Device,
         planned_rows: int | None = None,
     ) -> None:
-        """It takes the route that is best for `planned_rows`, which by default stand for the range of its own."""
+        """It takes the route that is best for `planned_rows`, or by default that of the range of its own."""
         out, bias, offsets, kind, form = output.out, output.bias, output.offsets, output.kind, output.out_format
         if out is not None and overlaps_itself(out):
             raise ValueError(f"out has shape {tuple(out.shape)} and strides {out.stride()}; wanted no overlap")
@@ -122,7 +122,10 @@ class Gemm:
             self.tuned = tuning.lookup(device, problem)
         shares_plan = rows.has_ranges(problem) and problem.m not in self.tuned_rows
         self.ranges = Ranges(problem, device, backend, out is None) if shares_plan else None
-        self.planned_rows = (planned_rows or rows.planned_rows(problem.m)) if shares_plan else problem.m
+        self.planned_rows = planned_rows
+        # Those that its predicted time is for.
+        self.timed_rows = (planned_rows or rows.range_top(problem.m)) if shares_plan else problem.m
+        self._shared: tuple[Mapping[str, Backend], Plan | None] | None = None
 
     def plan(self, failure: Callable[[str, Route], str | None] | None = None) -> Plan:
         """Passes over the routes that have a `failure`: by default, those known to have failed."""
@@ -130,10 +133,10 @@ class Gemm:
         if self.backend is not None and self.backend not in backends:
             raise ValueError(f"backend is {self.backend!r}; wanted one of {list(backends)}")
         failure, owns_out = failure or self._known_failure, not self.out_given
-        shared, plan = self.ranges.plan(self.planned_rows) if self.ranges else None, None
+        shared, plan = self._shared_plan(backends), None
         shared = None if shared and failure(shared.backend, shared.route) else shared
         if shared:
-            is_own = self.planned_rows == self.problem.m
+            is_own = shared.problem.m == self.problem.m
             plan = (
                 shared if is_own else plan_like(shared, self.problem, self.device, backends[shared.backend], owns_out)
             )
@@ -148,9 +151,20 @@ class Gemm:
         notes += ("offsets: copy to contiguous memory",) * self.copies_offsets
         notes += ("out: work on a contiguous copy",) * (self.out_given and not self.out_is_matrix)
         remarks = (_WIDENED_FNUZ,) * _widens_fnuz(plan, self.device)
-        elements = self.planned_rows * self.problem.k, self.problem.b.data.bytes
+        elements = self.timed_rows * self.problem.k, self.problem.b.data.bytes
         seconds = (shared or plan).seconds + unpacking.seconds(elements, self.unpacks, self.device)
         return dataclasses.replace(plan, seconds=seconds, notes=notes, remarks=plan.remarks + remarks)
+
+    def _shared_plan(self, backends: Mapping[str, Backend]) -> Plan | None:
+        if self.ranges and not (self._shared and self._shared[0] is backends):
+            given = self.planned_rows
+            self._shared = backends, self.ranges.best(given) if given else self.ranges.plan(self.problem.m)
+        return self._shared and self._shared[1]
+
+    @property
+    def has_one_plan(self) -> bool:
+        """For all counts of its range, however they are aligned."""
+        return self.ranges is not None and self.ranges.has_one_plan(self.problem.m)
 
     def _known_failure(self, backend: str, route: Route) -> str | None:
         refusal = _refusals.entries.get((self.problem, self.device, backend, route.name))

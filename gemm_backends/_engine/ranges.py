@@ -10,6 +10,7 @@ import torch
 
 from gemm_backends._engine import registry
 from gemm_backends._engine.planner import EMPTY, make_plan
+from gemm_backends._formats.blocks import WHOLE
 from gemm_backends._runtime.cache import Cache
 from gemm_backends._runtime.compiling import Task
 from gemm_backends._spec import rows
@@ -34,7 +35,16 @@ class Ranges(NamedTuple):
     owns_out: bool
 
     def plan(self, m: int) -> Plan | None:
-        """The best for `m` rows, whatever has failed or been tuned."""
+        """The one that `m` rows share, whatever has failed or been tuned."""
+        return self.best(rows.range_top(m) if self.has_one_plan(m) else rows.planned_rows(m))
+
+    def has_one_plan(self, m: int) -> bool:
+        """Whether the best route for the top of m's range needs no count padded. Padding only slows its rivals."""
+        if (plan := self.best(rows.range_top(m))) is None:
+            return False
+        return plan.route.multiples[0] == 1 and (not plan.route.a_scales or plan.route.a_scales.block[0] == WHOLE)
+
+    def best(self, m: int) -> Plan | None:
         problem, backends = (
             self.problem if m == self.problem.m else rows.with_rows(self.problem, m),
             registry.backends(),

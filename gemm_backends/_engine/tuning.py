@@ -57,8 +57,14 @@ def lookup(device: Device, problem: Problem) -> Winner | None:
 
 def tuned_rows(device: Device, n: int, k: int) -> frozenset[int]:
     """Each M that has a winner at this N and K, in whatever formats."""
-    path = file_path()
+    path = _path_under(*map(os.environ.get, (FILE_VARIABLE, CACHE_VARIABLE, "XDG_CACHE_HOME", "HOME")))
     return _rows_by_weight(path, card_key(device)).get(f"{n}x{k}", frozenset()) if _remembered(path) else frozenset()
+
+
+@functools.lru_cache(maxsize=8)
+def _path_under(*variables: str | None) -> Path:
+    """Every plan asks, and finding the folder would take a tenth of its time."""
+    return file_path()
 
 
 @functools.lru_cache(maxsize=8)
@@ -79,6 +85,7 @@ def store(device: Device, winners: dict[Problem, Winner]) -> None:
     _update({card_key(device): {product_key(problem): winner for problem, winner in winners.items()}})
     _remembered.cache_clear()
     _rows_by_weight.cache_clear()
+    _path_under.cache_clear()
     cache.clear_all()
 
 

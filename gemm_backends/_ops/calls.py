@@ -11,14 +11,16 @@ from gemm_backends._formats.stored import MAX_ALIGNMENT_BYTES, signature, token_
 from gemm_backends._runtime import compiling
 from gemm_backends._runtime.cache import Bound, Cache
 from gemm_backends._spec.errors import UnsupportedError
-from gemm_backends._spec.rows import planned_rows
+from gemm_backends._spec.rows import planned_rows, range_top
 
 _Run = TypeVar("_Run", bound=Callable[..., Any])
+RangeKey = tuple[object, int] | None  # with the number of rows
 
 _plans: Cache[Callable[..., Any]] = Cache()
 _find = _plans.entries.get
-# Each plan's `resize`, by a key like a plan's that has a range of rows in the place of their number.
-_ranges: Cache[Callable[..., Any]] = Cache()
+# Each plan's `resize`, by a key like a plan's that has a range of rows in the place of their number. Then by
+# the `planned_rows` that it is for, or None for all.
+_ranges: Cache[dict[int | None, Callable[..., Any]]] = Cache()
 # The keys of the plans that those made. Few are kept: they are cheap to make again, and as a heap grows Python stops to
 # search all of it for garbage, which takes tenths of a second.
 _resized: deque[object] = deque()
@@ -63,22 +65,24 @@ def in_range(tensor: Tensor) -> tuple[object, ...] | None:
             if stride != rows * step or not length:
                 return None
             rows *= length
-    layout = (planned_rows(rows), shape[-1], step, len(shape) > 1)
+    layout = (range_top(rows), shape[-1], step, len(shape) > 1)
     return type(tensor), tensor.dtype, layout, tensor.device, tensor.is_neg(), tensor.data_ptr() % MAX_ALIGNMENT_BYTES
 
 
-def range_key(name: object, x: Tensor, out: Tensor | None, others: object) -> object:
+def range_key(name: object, x: Tensor, out: Tensor | None, others: object) -> RangeKey:
     """Of a call on the rows of `x`, whose `others` do not depend on their number. None if it has none."""
     rows, target = in_range(x), out is None or (out.shape[:-1] == x.shape[:-1] and in_range(out))
-    return (name, rows, target, others) if rows and target else None
+    return ((name, rows, target, others), x.shape[:-1].numel()) if rows and target else None
 
 
-def replay_resized(key: object, range_key: object, example: object, arguments: tuple[Any, ...]) -> Any:
+def replay_resized(key: object, range_key: RangeKey, example: object, arguments: tuple[Any, ...]) -> Any:
     """As `replay`, for a call that differs from an earlier one only in its rows. `example` is for `Bound.resize`."""
     try:
-        resize = _ranges.entries.get(range_key)
+        if range_key is None or (known := _ranges.entries.get(range_key[0])) is None:
+            return None
     except TypeError:
         return None
+    resize = known.get(None) or known.get(planned_rows(range_key[1]))
     try:
         if resize is None or (run := resize(example)) is None:
             return None
@@ -92,11 +96,12 @@ def replay_resized(key: object, range_key: object, example: object, arguments: t
         return None
 
 
-def remember(key: object, bound: Bound[_Run], range_key: object = None) -> _Run:
+def remember(key: object, bound: Bound[_Run], range_key: RangeKey = None) -> _Run:
     if bound.lasting and key is not None and not compiling.is_incomplete():
         _plans.put(key, bound.run)
         if range_key and bound.resize:
-            _ranges.put(range_key, bound.resize)
+            known = _ranges.entries.get(range_key[0]) or _ranges.put(range_key[0], {})
+            known[None if bound.spans_range else planned_rows(range_key[1])] = bound.resize
     return bound.run
 
 

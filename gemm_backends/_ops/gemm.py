@@ -138,7 +138,7 @@ def _bind(a: Stored, a_flipped: bool, *rest: Any, resizable: bool = False) -> Bo
         again = (other := product.with_rows(leading)) and other.bind(device)
         return again.run if again and again.lasting else None
 
-    return Bound(bound.run, bound.lasting, resize)
+    return Bound(bound.run, bound.lasting, resize, product.has_one_plan)
 
 
 def multiply(a: Stored, a_flipped: bool, b: Stored, b_flipped: bool, output: Output, *options: Any) -> Any:

@@ -42,6 +42,7 @@ class LinearPlan:
     stacks: bool  # x's leading axes can be merged before it is quantised
     wide: Side | None = None  # x, if a route that `quantises` may be given it
     resizable: bool = True  # other rows of the range need no check of their own, and have the same plan
+    rivals: tuple[Gemm, ...] = ()  # the products of the other ways to treat x
 
     def explain(self) -> Plan:
         plan = self.gemm.plan()
@@ -97,8 +98,9 @@ class LinearPlan:
             other = dataclasses.replace(self, gemm=gemm, wide=wide, resizable=False).bind(x)
             return other.run if other.lasting else None
 
+        spans_range = self.resizable and all(gemm.has_one_plan for gemm in (self.gemm, *self.rivals))
         run = bound.run if is_one_kernel else behind_quantiser(bound.run, x)
-        return Bound(run, bound.lasting, resize if self.resizable else None)
+        return Bound(run, bound.lasting, resize if self.resizable else None, spans_range)
 
     def _written_by_quantiser(self, plan: Plan) -> tuple[Matrix, Matrix] | None:
         """The adapted `a`, if the quantiser can produce it itself and so save the executor's steps."""
@@ -222,7 +224,7 @@ def plan_linear(
         data, scale = empty_result((x.shape[:-1].numel(), x.shape[-1]) if stacks else x.shape, how, device, "meta")
         gemm = Gemm(Side.of(data, scale, block), weight, flipped, output, precision, backend, device)
         plan, offered = gemm.plan(), wide if input_scale is None else None
-        planned = example_with_rows(x, gemm.planned_rows)
+        planned = example_with_rows(x, gemm.timed_rows)
         if taken_wide(plan, offered):  # the route's own pass then reads more
             seconds = device.moving_seconds(planned.numel() * (x.itemsize - 1))
         else:
@@ -245,4 +247,5 @@ def plan_linear(
             refusals.append(error)
     if not plans:
         raise refusals[0]
-    return min(plans, key=lambda plan: plan.seconds * (1 if plan.how is None else QUANTISING_MUST_GAIN))
+    best = min(plans, key=lambda plan: plan.seconds * (1 if plan.how is None else QUANTISING_MUST_GAIN))
+    return dataclasses.replace(best, rivals=tuple(plan.gemm for plan in plans if plan is not best))

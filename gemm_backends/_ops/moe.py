@@ -181,7 +181,7 @@ def _layer(arguments: _Arguments, flips: tuple[bool, bool], options: Options, de
     return Layer(as_matrix(x), as_matrix(ids), as_matrix(weights), first, second, as_matrix(out), *options, device)
 
 
-def _range_key(name: str, arguments: _Arguments, key: tuple[Any, ...]) -> object:
+def _range_key(name: str, arguments: _Arguments, key: tuple[Any, ...]) -> calls.RangeKey:
     x, ids, weights, *_, out = arguments
     if x.shape[:-1] == ids.shape[:-1] == weights.shape[:-1] and all(routing := (*map(calls.in_range, (ids, weights)),)):
         return calls.range_key(name, x, out, (routing, key[5:]))
@@ -198,7 +198,9 @@ def _bind(arguments: _Arguments, flips: tuple[bool, bool], options: Options) -> 
         run = bound.resize and bound.resize(_layer(arguments, flips, options, description))
         return run and _for_arguments(run, arguments)
 
-    return Bound(_for_arguments(bound.run, arguments), bound.lasting, bound.resize and vendor.on_device(device, resize))
+    return Bound(
+        _for_arguments(bound.run, arguments), bound.lasting, bound.resize and vendor.on_device(device, resize), True
+    )
 
 
 def _for_arguments(run: Run, arguments: _Arguments) -> Run:

@@ -16,7 +16,7 @@ from gemm_backends._runtime.cache import Bound
 from gemm_backends._spec.device import Device
 from gemm_backends._spec.plan import Plan
 from gemm_backends._spec.problem import Gate
-from gemm_backends._spec.rows import ALIGNED_ROWS, planned_rows
+from gemm_backends._spec.rows import ALIGNED_ROWS, range_top
 
 # run(x, ids, weights, gate_up, down, gate_up_bias, down_bias, out) takes tensors laid out as a `Layer`'s, and the two
 # weights' `Stored`. It returns `out`, or for None a new matrix. Their device is current.
@@ -70,12 +70,12 @@ class Layer:
         tensors = (self.x, self.ids, self.weights, self.out)
         if tokens <= ALIGNED_ROWS or not intermediate or any(not own.numel() or own.stride(1) != 1 for own in tensors):
             return False
-        slots, shapes = {tokens * top_k, planned_rows(tokens) * top_k}, (self.gate_up.shape[1:], (hidden, intermediate))
+        slots, shapes = {tokens * top_k, range_top(tokens) * top_k}, (self.gate_up.shape[1:], (hidden, intermediate))
         return not any(slots & tuning.tuned_rows(self.device, *shape) for shape in shapes)
 
     def planned(self) -> "Layer":
         """The one whose plan it takes."""
-        if not self.has_range or (count := planned_rows(len(self.x))) == len(self.x):
+        if not self.has_range or (count := range_top(len(self.x))) == len(self.x):
             return self
         x, ids, weights, out = (example_with_rows(own, count) for own in (self.x, self.ids, self.weights, self.out))
         return replace(self, x=x, ids=ids, weights=weights, out=out)

@@ -18,6 +18,7 @@ class Bound(Generic[_V]):
     lasting: bool = True  # False for a makeshift during a capture, which later calls must not inherit
     # Binds the same plan to another row count of its range, or returns None. The plan's maker says what it takes.
     resize: Callable[..., _V | None] | None = None
+    spans_range: bool = False  # `resize` is for counts of any alignment. See `planned_rows`
 
     def wrapped(self, wrap: Callable[[_V], _V]) -> "Bound[_V]":
         """With `wrap` around its function, at every row count."""
@@ -27,7 +28,7 @@ class Bound(Generic[_V]):
             run = inner and inner(*example)
             return None if run is None else wrap(run)
 
-        return Bound(wrap(self.run), self.lasting, inner and resize)
+        return Bound(wrap(self.run), self.lasting, inner and resize, self.spans_range)
 
 
 class Cache(Generic[_V]):

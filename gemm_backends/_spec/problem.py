@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal, NamedTuple, get_args
 
 import torch
@@ -234,7 +235,7 @@ class Problem:
     def is_packed(self) -> bool:
         return self.a.is_packed or self.b.is_packed
 
-    @property
+    @cached_property
     def routing(self) -> Routing:
         return Routing(self.m, self.groups or 1)
 
@@ -242,7 +243,7 @@ class Problem:
         """That a launch must allow for. The rows past the last offset are one more group."""
         return Routing(self.m, (self.groups or 0) + 1).most_m_tiles(height)
 
-    @property
+    @cached_property
     def operand_bytes(self) -> int:
         """Of the data that the product is likely to read."""
         return self.a.data.bytes + self.b.data.bytes // (self.groups or 1) * self.routing.busy

@@ -106,6 +106,12 @@ def _trained_counts(most: int) -> list[int]:
     return list(dict.fromkeys((most, *tops, *(top - 1 for top in tops if top > 1 and top.bit_count() == 1))))
 
 
+def _octave_counts(most: int) -> list[int]:
+    """For a use whose GEMMs are another's."""
+    tops = (most, *(2**power for power in range(most.bit_length())))
+    return [count for count in dict.fromkeys((*tops, *(top - 1 for top in tops))) if count]
+
+
 class _Zeros:
     """Inputs, which share one block of memory for each type and device."""
 
@@ -130,7 +136,8 @@ def _uses(model: Module, top_k: int | None, zeros: _Zeros) -> Iterator[_Use]:
                 for choices in (top_k,) if top_k else _top_k(layer, parent, model):
                     for dtype in dict.fromkeys((stack.dtype, torch.float32)):  # routers give either
                         routing = functools.partial(_routing, len(stack), choices, dtype, stack.device, zeros)
-                        yield from _use(layer, stack, layer.hidden_size, zeros, routing, (choices, dtype))
+                        for use in _use(layer, stack, layer.hidden_size, zeros, routing, (choices, dtype)):
+                            yield use if dtype == stack.dtype else use._replace(counts=_octave_counts)
             else:
                 yield from _fused_use(layer, zeros)
 
@@ -157,7 +164,7 @@ def _top_k(layer: Any, parent: Module | None, model: Module) -> tuple[int, ...]:
         for name in _TOP_K_NAMES if isinstance(holder, Module) else _TOP_K_NAMES[1:]:
             if type(value := getattr(holder, name, None)) is int and value > 0:
                 return (value,)
-    return tuple(usual for usual in _USUAL_TOP_K if usual <= layer.num_experts) or (1,)
+    return tuple(usual for usual in _USUAL_TOP_K if 4 * usual <= layer.num_experts)[:2] or (min(2, layer.num_experts),)
 
 
 def _routing(

@@ -101,7 +101,7 @@ def test_a_second_count_of_a_range_is_not_planned_and_gets_the_launches_of_a_fre
     draw = random.Random(recipe)
     for name, call in _calls(recipe).items():
         for each in draw.sample(list(rows.ranges(1152))[3:], 4):
-            first, second = draw.sample([m for m in each if m % 4], 2)
+            first, second = draw.sample(each, 2)
             cache.clear_all()
             wanted = launched(call, second)
             cache.clear_all()
@@ -119,7 +119,7 @@ def test_the_same_holds_for_an_expert_layer(launched, monkeypatch, recipe):
     def call(m):
         return layer(x[:, :m], ids[:, :m], weights[:, :m])
 
-    for first, second in ((101, 99), (111, 97), (257, 319), (272, 288)):
+    for first, second in ((101, 99), (111, 97), (257, 319), (272, 287)):
         cache.clear_all()
         wanted = launched(call, second)
         cache.clear_all()
