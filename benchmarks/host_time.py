@@ -112,6 +112,7 @@ CASES = {
     "matmul": Case("matmul"),
     "linear": Case("linear"),
     "grouped_matmul in 4 groups": Case("grouped_matmul"),
+    "linear at 64x4096x4096": Case("linear", (64, 4096, 4096)),
     "matmul at 2048x2048x512": Case("matmul", LARGE),
     "linear at 2048x2048x512": Case("linear", LARGE),
     "matmul on cublaslt": Case("matmul", backend="cublaslt"),

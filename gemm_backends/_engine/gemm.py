@@ -120,7 +120,7 @@ class Gemm:
         self.tuned_rows = tuning.tuned_rows(device, problem.n, problem.k)
         if problem.m in self.tuned_rows and kind in ("dense", "grouped"):
             self.tuned = tuning.lookup(device, problem)
-        shares_plan = rows.has_ranges(problem) and problem.m not in self.tuned_rows
+        shares_plan = rows.has_ranges(problem) and problem.m not in self.tuned_rows and registry.knows_ranges(backend)
         self.ranges = Ranges(problem, device, backend, out is None) if shares_plan else None
         self.planned_rows = planned_rows
         # Those that its predicted time is for.

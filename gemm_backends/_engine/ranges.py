@@ -1,6 +1,5 @@
 """The plans that ranges of row counts share, and the kernels that a product's other ranges will want."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
@@ -74,5 +73,4 @@ class Ranges(NamedTuple):
 
     def _bind(self, m: int, device: torch.device) -> None:
         if (plan := self.plan(m)) and plan.route.planned_rows and plan.backend not in self.device.libraries:
-            with contextlib.suppress(UnsupportedError):
-                registry.backends()[plan.backend].bind(plan.route, plan.adapted, self.device, device)
+            registry.backends()[plan.backend].bind(plan.route, plan.adapted, self.device, device)

@@ -30,6 +30,7 @@ _backends: Mapping[str, Backend] = {
         ReferenceBackend(),
     )
 }
+_BUILT_IN = frozenset(_backends)
 _entry_points_loaded = False
 _lock = threading.RLock()  # a plugin may call back into this module while it is imported
 
@@ -71,6 +72,12 @@ def backends() -> Mapping[str, Backend]:
             for entry_point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP):
                 _load(entry_point)
         return _backends
+
+
+def knows_ranges(pinned: str | None) -> bool:
+    """Whether a plan may be made for a range of rows. A plugin without `bind_rows` may offer a route for a single M."""
+    plugins = (backend for name, backend in backends().items() if name not in _BUILT_IN and pinned in (None, name))
+    return all(hasattr(backend, "bind_rows") for backend in plugins)
 
 
 def _load(entry_point: importlib.metadata.EntryPoint) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from gemm_backends._engine import tuning
+from gemm_backends._engine import registry, tuning
 from gemm_backends._engine.matrices import example_with_rows
 from gemm_backends._formats.blocks import SCALINGS, Block
 from gemm_backends._formats.stored import Stored
@@ -71,7 +71,9 @@ class Layer:
         if tokens <= ALIGNED_ROWS or not intermediate or any(not own.numel() or own.stride(1) != 1 for own in tensors):
             return False
         slots, shapes = {tokens * top_k, range_top(tokens) * top_k}, (self.gate_up.shape[1:], (hidden, intermediate))
-        return not any(slots & tuning.tuned_rows(self.device, *shape) for shape in shapes)
+        return registry.knows_ranges(self.backend) and not any(
+            slots & tuning.tuned_rows(self.device, *shape) for shape in shapes
+        )
 
     def planned(self) -> "Layer":
         """The one whose plan it takes."""

@@ -76,7 +76,8 @@ def compiled(key: Hashable, compile_: Callable[[], _T]) -> _T:
         for task in tasks:
             if len(batch.started) >= threads:
                 break
-            batch.attempt(task)
+            with contextlib.suppress(Exception):  # a guess must not fail the call that waits
+                batch.attempt(task)
         return wanted.result()
 
 

@@ -11,13 +11,15 @@ from support.oracle import assert_product
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import gemm_backends as gb
-from gemm_backends._engine import gemm, tuning
+from gemm_backends._engine import gemm, registry, tuning
 from gemm_backends._formats.blocks import RECIPES
 from gemm_backends._ops import moe_plan
 from gemm_backends._runtime import cache, launches, probe
 from gemm_backends._runtime.arguments import Layout
 from gemm_backends._runtime.counts import Recording
 from gemm_backends._spec import rows
+from gemm_backends.backends import Route
+from gemm_backends.backends._reference.backend import ReferenceBackend
 
 
 def test_a_recording_gives_the_functions_result_or_none():
@@ -153,6 +155,19 @@ def test_a_known_range_lets_no_wrong_argument_through(launched):
             gb.linear(x[:41], w, out=wrong)
     with pytest.raises(ValueError, match="input_scale has shape"):
         gb.linear(x[:41], w, **scales)
+
+
+def test_a_plugin_that_offers_one_count_gets_it(monkeypatch):
+    class OnlyTwenty(ReferenceBackend):
+        name = "twenty"
+
+        def routes(self, problem, device):
+            return [Route("all", 0.0)] if problem.m == 20 else "it needs 20 rows"
+
+    monkeypatch.setattr(registry, "_backends", registry.backends())
+    gb.register_backend(OnlyTwenty())
+    assert [gb.explain(m, 8, 8, "rowwise", device="cpu").backend for m in (20, 21)] == ["twenty", "reference"]
+    cache.clear_all()
 
 
 def test_a_tuned_count_keeps_its_winner_and_does_not_pass_it_on(launched, monkeypatch, tmp_path):

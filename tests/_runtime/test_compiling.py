@@ -62,7 +62,7 @@ def test_a_plan_that_was_bound_without_its_kernel_is_not_kept(kernel):
 
 
 def test_a_wait_for_one_kernel_fills_the_idle_cores_and_no_more(kernel, monkeypatch):
-    with compiling.alongside(functools.partial(kernel, name) for name in "abbcde"):
+    with compiling.alongside([lambda: 1 / 0, *(functools.partial(kernel, name) for name in "abbcde")]):
         assert kernel("a") == "a"
     assert sorted(kernel.disk) == list("abc")
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)

@@ -1,5 +1,6 @@
 """After `warmup(model=...)` no call of a layer has to plan its product or to compile."""
 
+import functools
 import random
 
 import pytest
@@ -105,3 +106,16 @@ def test_nothing_is_compiled_afterwards_on_a_card(monkeypatch, recipe):
         results = model.dense(x[:m]), model.experts(x[:m], ids[:m], weights[:m])
     wanted = x.float() @ model.dense.weight.scaled.dequantize(torch.float32).T + model.dense.bias
     assert (results[0] - wanted).norm() < 0.05 * wanted.norm() and results[1].isfinite().all()
+
+
+@pytest.mark.gpu
+def test_a_capture_may_compile_side_by_side(kernel_cache, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(launches, "_loaded", functools.cache(launches._loaded.__wrapped__))
+    layer, x = _served("rowwise", 384, 1920, device="cuda"), torch.randn(200, 384, device="cuda", dtype=BF16)
+    gb.warmup()
+    layer(x[:1])
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = layer(x)
+    graph.replay()
+    assert torch.equal(captured, layer(x))
