@@ -76,8 +76,9 @@ def in_a_new_process(session: Session, case: tuple[str, dict[str, Any]]) -> Row:
 
 
 def prompt(model: Any, tokens: int) -> Call:
+    """It fills a cache, as in `generate`. With none, transformers waits for the GPU to look for packed sequences."""
     ids = torch.randint(model.config.vocab_size, (1, tokens), generator=torch.Generator().manual_seed(0))
-    return functools.partial(model, ids.to(model.device), use_cache=False, logits_to_keep=1)
+    return functools.partial(model, ids.to(model.device), use_cache=True, logits_to_keep=1)
 
 
 def decode_step(model: Any, rows: int, masked: bool = True) -> Call:
