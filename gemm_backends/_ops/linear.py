@@ -153,10 +153,10 @@ def linear(
     block, name = (None, mode) if isinstance(mode, str) else (mode, "")
     shared = (x, given, bias, block, name, gate, precision, backend, *dispatch.weight_arguments(held, flipped))
     if form := output.out_format:
-        quantised = with_format(_run) if is_direct else _linear_quantised
+        quantised = with_format(run_linear) if is_direct else _linear_quantised
         return as_scaled(quantised(output.shape, form.dtype, form.block, form.scale_dtype, *shared), form)
     if is_direct:
-        return _run(output.shape, output.dtype, *shared, out=out)
+        return run_linear(output.shape, output.dtype, *shared, out=out)
     if out is None:
         return _linear(output.shape, output.dtype, *shared)
     _linear_into(out, *dispatch.without_e8m0(shared))
@@ -270,7 +270,7 @@ def _bind(x: Tensor, *rest: Any) -> Bound[Run]:
     return plan_linear(x, *arguments).bind(x)
 
 
-def _run(
+def run_linear(
     shape: Sequence[int], dtype: torch.dtype, *shared: Any, out: Tensor | None = None, form: Format | None = None
 ) -> Any:
     x, given, bias, block, name, gate, precision, backend, *arguments = shared
@@ -299,7 +299,7 @@ def _run(
 
 
 def _run_into(out: Tensor, *shared: Any) -> None:
-    _run(out.shape, out.dtype, *dispatch.with_e8m0(shared), out=out)
+    run_linear(out.shape, out.dtype, *dispatch.with_e8m0(shared), out=out)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -352,12 +352,12 @@ _SHARED = (
 )
 _linear = dispatch.define(
     f"linear(SymInt[] shape, ScalarType dtype, {_SHARED}) -> Tensor",
-    _run,
+    run_linear,
     lambda shape, dtype, x, *rest: x.new_empty(shape, dtype=dtype),
 )
 _linear_quantised = dispatch.define(
     f"linear_quantised(SymInt[] shape, {FORMAT_SCHEMA}, {_SHARED}) -> (Tensor, Tensor)",
-    with_format(_run),
+    with_format(run_linear),
     with_format(fake_quantised),
 )
 _linear_into = dispatch.define(f"linear_into(Tensor(a!) out, {_SHARED}) -> ()", _run_into, lambda *arguments: None)

@@ -21,7 +21,7 @@ from gemm_backends._runtime.probe import describe
 from gemm_backends._spec.problem import Matrix
 
 # The transpose's rows are padded with zeros to a multiple of this, so that no product has to copy them.
-_ROW_BYTES = 16
+ROW_BYTES = 16
 
 _Results = tuple[Tensor, Tensor, Tensor, Tensor]
 _Fill = Callable[..., None]
@@ -56,7 +56,7 @@ def _empty_results(x: Tensor, how: Quantisation, device: torch.device | str) -> 
     description, (rows, columns) = None if x.device.type == "meta" else describe(x.device), x.shape
     return (
         *empty_result((rows, columns), how, description, device),
-        *empty_result((columns, round_up(rows, _ROW_BYTES)), how, description, device),
+        *empty_result((columns, round_up(rows, ROW_BYTES)), how, description, device),
     )
 
 

@@ -12,6 +12,7 @@ from gemm_backends._ops.dispatch import LIBRARY, active_modes, define, is_dynamo
 from gemm_backends._ops.linear import bias_gradient
 from gemm_backends._ops.replayed import replayed
 from gemm_backends._ops.saved_input import share
+from gemm_backends._runtime import replay
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -26,9 +27,21 @@ def train_linear(
     if torch.is_grad_enabled() and (
         x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
     ):
-        is_quick = options[3] and not torch._C._are_functorch_transforms_active()
-        return (_apply_natively if is_quick else _Linear.apply)(x, weight, bias, options)  # type: ignore[no-any-return]
+        return _Linear.apply(x, weight, bias, options, None)  # type: ignore[no-any-return]
     return _forward(x, weight, bias, False, *options)[0]  # type: ignore[no-any-return]
+
+
+def train_again(
+    x: Tensor, weight: Tensor, bias: Tensor | None, recipe: str, dtype: torch.dtype, backend: str | None
+) -> Tensor | None:
+    """`train_linear` for a plain, dense x and a weight that trains, if a call with these layouts has been recorded.
+
+    That call was checked, and its tensors were real.
+    """
+    if active_modes() or torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
+        return None
+    found = replay.find(passes.forward, (recipe, backend, dtype, True, True), (x, weight, bias))
+    return found and _apply_natively(x, weight, bias, (recipe, backend, dtype, True), found)  # type: ignore[return-value]
 
 
 def _is_direct(*tensors: Tensor | None) -> bool:
@@ -64,9 +77,10 @@ class _Linear(torch.autograd.Function):
     """Saves the transpose of x in FP8. The weight is quantised again for backward, which takes no memory meanwhile."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, options: tuple[Any, ...]) -> Tensor:
-        (recipe, backend, _, direct), (for_x, for_weight, _, _) = options, ctx.needs_input_grad
-        result, data, scale, weight_scale = _forward(x, weight, bias, for_weight, *options)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, options: Any, found: Any) -> Tensor:
+        (recipe, backend, _, direct), (for_x, for_weight, _, _, _) = options, ctx.needs_input_grad
+        results = _forward(x, weight, bias, for_weight, *options) if found is None else found[0](found[1])
+        result, data, scale, weight_scale = results
         if for_weight and direct:  # a compiler finds the repetition itself
             data, scale = share(x, recipe, data, scale)
         ctx.save_for_backward(data, scale, weight if for_x else None, weight_scale)
@@ -75,7 +89,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *_gradients(ctx, grad, *ctx.saved_tensors), None
+        return *_gradients(ctx, grad, *ctx.saved_tensors), None, None
 
 
 _apply_natively = super(torch.autograd.Function, _Linear).apply  # type: ignore[misc]  # `apply` adds only functorch

@@ -14,13 +14,16 @@ from gemm_backends._formats.blocks import RECIPES, SCALINGS
 from gemm_backends._formats.stored import Stored
 from gemm_backends._formats.tensor import wrap
 from gemm_backends._formats.views import as_matrix
-from gemm_backends._ops.dispatch import define
+from gemm_backends._ops.dispatch import define, weight_arguments
 from gemm_backends._ops.gemm import multiply
+from gemm_backends._ops.linear import run_linear
 from gemm_backends._ops.matmul import matmul
 from gemm_backends._ops.quantize import fake_quantize, measured, quantize_native
-from gemm_backends._ops.quantize_both import quantize_both, run_both, run_one
+from gemm_backends._ops.quantize_both import ROW_BYTES, quantize_both, run_both, run_one
+from gemm_backends._runtime.probe import describe
 
 _E4M3 = torch.float8_e4m3fn
+_LEAST_LEFT_WIDE = 2**22  # values. Smaller products are seldom re-based
 
 # The recipe, the backend, the result's type, whether x is saved, and `direct`.
 Forward = tuple[str, str | None, torch.dtype, bool, bool]
@@ -29,7 +32,7 @@ Backward = tuple[str, str | None, Sequence[int], torch.dtype | None, torch.dtype
 
 
 class Casts(NamedTuple):
-    rows: Stored
+    rows: Stored | Tensor  # wide, if they are left to their product
     flipped: Stored | None
 
 
@@ -40,10 +43,18 @@ def casts(wide: Tensor, recipe: str, dtype: torch.dtype, both: bool, direct: boo
         return (
             Casts(*quantize_both(matrix, block, dtype)) if both else Casts(quantize_native(matrix, block, dtype), None)
         )
+    if recipe == "mxfp8" and _is_worth_leaving(matrix):
+        return Casts(matrix, Stored(*run_one(matrix.T, None, block, dtype), block) if both else None)
     if not both:
         return Casts(Stored(*run_one(matrix, None, block, dtype), block), None)
     results = run_both(matrix, None, block, dtype)
     return Casts(Stored(*results[:2], block), Stored(*results[2:], block))
+
+
+def _is_worth_leaving(matrix: Tensor) -> bool:
+    """Hopper's pass that re-bases MXFP8 rows is bound by arithmetic, so it takes little longer to quantise them too."""
+    is_large = matrix.numel() >= _LEAST_LEFT_WIDE and matrix.is_contiguous() and len(matrix) % ROW_BYTES == 0
+    return is_large and describe(matrix.device).runs_hopper_kernels
 
 
 def forward(options: Forward, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Any, ...]:
@@ -78,13 +89,30 @@ def backward(
 
 
 def _times_weight(
-    direct: bool, a: Stored, weight: Tensor, known: Tensor | None, bias: Tensor | None, *rest: Any
+    direct: bool, a: Stored | Tensor, weight: Tensor, known: Tensor | None, bias: Tensor | None, *rest: Any
 ) -> tuple[Tensor, Tensor]:
     """`a @ weight.T + bias`, and the scales that the weight got. A `known` one saves measuring it."""
+    if isinstance(a, Tensor):
+        return _from_wide(a, weight, bias, *rest)
     if direct:
         return _run(a.data, a.scale, weight, known, bias, *rest)
     bias = None if bias is None else bias.detach()
     return _times_weight_operator(a.data, a.scale, weight.detach(), known, bias, *rest)
+
+
+def _from_wide(
+    a: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    recipe: str,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    backend: str | None,
+) -> tuple[Tensor, Tensor]:
+    scaling, weight_scaling = RECIPES[recipe]
+    held = Stored(*run_one(weight, None, SCALINGS[weight_scaling], _E4M3), SCALINGS[weight_scaling])
+    shared = (a.view(*shape[:-1], -1), None, bias, None, scaling, None, "high", backend, *weight_arguments(held, False))
+    return run_linear(shape, dtype, *shared), held.scale
 
 
 def _run(

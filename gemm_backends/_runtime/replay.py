@@ -43,25 +43,38 @@ def run(function: Callable[..., Results], options: Any, tensors: Results, may_re
     The tensors are real and on one device, and nothing but their layouts and the hashable `options` decides what it
     launches. Its second call is recorded, if `may_record(device)`, and the later ones are replayed.
     """
+    if found := find(function, options, tensors):
+        return found[0](found[1])
     given = [tensor for tensor in tensors if tensor is not None]
-    key = (function, options, *[None if tensor is None else tensor.shape for tensor in tensors])
+    key, device = _key(function, options, tensors), given[0].device
     layouts = _layouts.entries.get(key) or _layouts.put(key, [])
-    for layout in layouts:
-        if layout.fits(*given):
-            addresses = [tensor.data_ptr() for tensor in given]
-            if math.gcd(*addresses) % MAX_ALIGNMENT_BYTES:
-                break
-            if layout.replay:
-                return layout.replay(addresses)
-            if layout.attempts < _ATTEMPTS and not _is_makeshift(given[0].device):
-                layout.attempts += 1
-                if may_record(given[0].device):
-                    results, layout.replay = record(functools.partial(function, options, *tensors), given)
-                    return results
-            break
-    else:
+    layout = next((each for each in layouts if each.fits(*given)), None)
+    if layout is None:
         layouts[:] = [_Layout(guard(given)), *layouts[: _MOST_LAYOUTS - 1]]
+    elif layout.attempts < _ATTEMPTS and not (layout.replay or _is_makeshift(device)) and _aligned_addresses(given):
+        layout.attempts += 1
+        if may_record(device):
+            results, layout.replay = record(functools.partial(function, options, *tensors), given)
+            return results
     return function(options, *tensors)
+
+
+def find(function: Callable[..., Results], options: Any, tensors: Results) -> tuple[Replay, list[int]] | None:
+    """The replay that `run` would make, if any, and its argument."""
+    given = [tensor for tensor in tensors if tensor is not None]
+    for layout in _layouts.entries.get(_key(function, options, tensors), ()):
+        if layout.replay and layout.fits(*given) and (addresses := _aligned_addresses(given)):
+            return layout.replay, addresses
+    return None
+
+
+def _key(function: object, options: object, tensors: Results) -> object:
+    return function, options, *[None if tensor is None else tensor.shape for tensor in tensors]
+
+
+def _aligned_addresses(tensors: Sequence[Tensor]) -> list[int] | None:
+    addresses = [tensor.data_ptr() for tensor in tensors]
+    return None if math.gcd(*addresses) % MAX_ALIGNMENT_BYTES else addresses
 
 
 def _is_makeshift(device: torch.device) -> bool:

@@ -80,6 +80,9 @@ def _native_binder(found: Any, tensors: int, others: Sequence[Any]) -> _Bind | N
     pack = _packer(found, tensors, others)
     if pack is None or facts.global_scratch_size or getattr(facts, "profile_scratch_size", 0):
         return None
+    parameters = found.asm["ptx"].partition(".entry")[2].partition(")")[0].count(".param")
+    if parameters * _SLOT_BYTES != len(pack(others)):  # this Triton adds other arguments of its own
+        return None
     try:
         from gemm_backends._runtime import _native
     except ImportError:

@@ -6,9 +6,10 @@ from torch import Tensor
 from gemm_backends._formats.encodings import WIDE_DTYPES, check_dtype
 from gemm_backends._formats.tensor import QuantizedTensor, check_device, check_tensor
 from gemm_backends._ops.checks import check_options
+from gemm_backends._ops.dispatch import is_dynamo_compiling
 from gemm_backends._ops.flops import PRODUCTS
 from gemm_backends._ops.quantize import check_wide_input
-from gemm_backends._ops.training import train_linear
+from gemm_backends._ops.training import train_again, train_linear
 from gemm_backends.nn._checks import autocast_dtype, checked_recipe
 from gemm_backends.nn._experts import experts
 from gemm_backends.nn._sharded import sharded_linear
@@ -29,6 +30,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, recipe: str
 
 def _linear(name: str, x: Tensor, weight: Tensor, bias: Tensor | None, recipe: str, backend: str | None) -> Tensor:
     """`name` is what the caller knows `x` by."""
+    if not is_dynamo_compiling() and type(x) is Tensor and torch.is_grad_enabled() and not x.is_nested:
+        own = autocast_dtype(x) or (x.dtype is weight.dtype and x.dtype)
+        if own and (result := train_again(x, weight, bias, recipe, own, backend)) is not None:
+            return result
     check_wide_input(name, x, min_axes=1)
     check_dtype("weight.dtype", weight.dtype, WIDE_DTYPES)
     if weight.dim() != 2 or x.shape[-1] != weight.shape[1]:

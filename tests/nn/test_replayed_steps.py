@@ -9,8 +9,10 @@ from support.layers import assert_step, step
 from support.operands import randn
 from support.oracle import RECIPES, assert_same
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import gemm_backends as gb
+from gemm_backends._ops import training_passes
 from gemm_backends._runtime import _native, cache, launches, recording, replay
 
 F32, BF16 = torch.float32, torch.bfloat16
@@ -52,7 +54,7 @@ def replays(hopper_kernels, monkeypatch):
 
 def assert_replays(replays, run, draw, count=2):
     """`run` of what `draw` gives makes `count` replays, with the results of a first call."""
-    for _ in range(2):
+    for _ in range(3):  # a compiled graph's first call is unlike its later ones
         run(*draw())
     given, before = draw(), len(replays)
     got = run(*given)
@@ -78,17 +80,43 @@ def test_a_linear_step(hopper_kernels, replays):
     for _ in range(2):
         torch.nn.init.normal_(layer.weight)
         assert_step(layer, *draw())
-    assert len(replays) == 4
+    assert len(replays) == 6
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.parametrize("sizes", [(8, 512, 256), (1101, 1152, 2560)], ids=str)
+@pytest.mark.parametrize("sizes", [(8, 512, 256), (1101, 1152, 2560), (1024, 2304, 2560)], ids=str)
 def test_every_recipe(replays, recipe, sizes):
     layer, draw = linear(recipe, "cuda", sizes)
     assert_replays(replays, lambda *given: step(layer, *given), draw)
     for _ in range(2):
         assert_step(layer, *draw())
+    given = draw()
+    with FlopCounterMode(display=False):  # which sees the operators that a compiler does
+        wanted = step(layer, *given)
+    for got, same in zip(step(layer, *given), wanted, strict=True):
+        assert_same(got, same)
+
+
+def test_a_known_call_lets_no_wrong_one_pass(hopper_kernels, replays):
+    layer, draw = linear("tensorwise", hopper_kernels, (8, 32, 48), F32)
+    layer.bias, x = None, draw()[0]
+    with torch.autocast(hopper_kernels, BF16):
+        results = [layer(x) for _ in range(3)]
+        with torch.no_grad():
+            assert layer(x).grad_fn is None
+        assert layer.requires_grad_(False)(x).grad_fn is None
+    assert len(replays) == 1 and results[2].grad_fn
+    with pytest.raises(TypeError, match="input has dtype"):
+        layer.requires_grad_()(x)
+
+
+def test_large_mxfp8_rows_are_left_to_their_product(hopper_kernels, monkeypatch):
+    monkeypatch.setattr(training_passes, "_LEAST_LEFT_WIDE", 0)
+    monkeypatch.setattr(training_passes, "run_both", None)
+    layer, draw = linear("mxfp8", hopper_kernels, (16, 64, 32))
+    layer.backend = "triton"
+    assert_step(layer, *draw())
 
 
 @pytest.mark.gpu
