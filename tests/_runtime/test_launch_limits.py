@@ -15,7 +15,7 @@ from support.operands import randn
 from support.oracle import RECIPES, assert_same, quantise
 
 import gemm_backends as gb
-from gemm_backends._casts import quantize_rows
+from gemm_backends._casts import quantize_rows, quantize_tiles
 from gemm_backends._formats.format import FORMATS
 from gemm_backends._runtime import launches, probe
 from gemm_backends._spec.expert_layer import ExpertLayer
@@ -116,6 +116,8 @@ def test_the_hopper_kernels(monkeypatch):
         )
         if quantize_rows.applies(how, x, device):
             quantize_rows.bind(how, x, x, False, torch.device("cpu"))
+        if quantize_tiles.applies(how, x, [x] * 4, device):
+            casts += quantize_tiles.describe(how, x, [x] * 4, None, device)[0]
     for hidden, inner, top_k in ((16, 16, 1), (2**22, 48, 256), (272, 2**22, 3)):
         stacks = (Operand.dense(shape, FORMATS["mxfp8"], 4) for shape in ((2 * inner, hidden), (hidden, inner)))
         x, ids = Matrix.dense(torch.float32, (256 // top_k, hidden)), Matrix.dense(torch.int32, (256 // top_k, top_k))
