@@ -39,7 +39,7 @@ def bind(plan: Plan, backend: Backend, description: Device, device: torch.device
         return _bind_empty_sum(problem, description, device)
     if plan.packed:
         return _bind_unpacked(plan.packed, dataclasses.replace(plan, packed=None), backend, description, device)
-    kernel = taking(backend.bind(plan.route, adapted, description, device), plan)
+    kernel = taking(plan)(backend.bind(plan.route, adapted, description, device))
     if runs_by_address(plan):
         return kernel
 
@@ -94,18 +94,20 @@ def needs_keywords(plan: Plan) -> bool:
     return not is_plain or plan.steps.refill_guard or bool(plan.adapted.keywords)
 
 
-def taking(kernel: Kernel, plan: Plan) -> Kernel:
-    """`kernel`, for all of the problem's keywords, though its route may take fewer."""
+def taking(plan: Plan) -> Callable[[Kernel], Kernel]:
+    """Makes its kernel take all of the problem's keywords, though its route may take fewer."""
     taken = tuple(name for name in plan.adapted.keywords if name in plan.route.takes)
     if taken == plan.problem.keywords or not needs_keywords(plan):
-        return kernel
+        return lambda kernel: kernel
     offsets_are_fifth = plan.problem.kind == "grouped" and "offsets" not in taken
 
-    def run(a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, bias: Any, out: Tensor, **named: Tensor) -> None:
+    def run(
+        kernel: Kernel, a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, bias: Any, out: Tensor, **named: Tensor
+    ) -> None:
         fifth = named["offsets"] if offsets_are_fifth else bias
         kernel(a, a_scale, b, b_scale, fifth, out, **{name: named[name] for name in taken})
 
-    return run
+    return lambda kernel: functools.partial(run, kernel)
 
 
 def runs_by_address(plan: Plan) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -20,7 +21,7 @@ from gemm_backends._engine.steps import operand_steps
 from gemm_backends._formats.encodings import in_family
 from gemm_backends._formats.format import Format
 from gemm_backends._formats.stored import Stored
-from gemm_backends._formats.views import can_view, overlaps_itself, span_bytes
+from gemm_backends._formats.views import can_view, dense_strides, overlaps_itself, span_bytes
 from gemm_backends._runtime import compiling, vendor
 from gemm_backends._runtime.cache import Bound, Cache
 from gemm_backends._spec import rows
@@ -180,11 +181,12 @@ class Gemm:
         failures: dict[tuple[str, str], str] = {}
         # A capture may take a kernel on the word of its kind, but the next eager call must check the kernel itself.
         lasting = self.device.provisional is None and (self.device.is_measured or not vendor.capturing(device))
+        likely = self.ranges.for_likely_rows(functools.partial(self.ranges.bind, device)) if self.ranges else None
         while True:
             plan = revise(self.plan(lambda backend, route: failures.get((backend, route.name))))
             route = (plan.backend, plan.route.name)
             try:
-                with compiling.alongside(self.ranges.likely_binds(device) if self.ranges else None):
+                with compiling.alongside(likely):
                     run = self.bind_plan(plan, device)
                 break
             except NotWhileCapturing as error:
@@ -217,6 +219,7 @@ class Gemm:
             return None
         backend: Any = registry.backends()[plan.backend]
         kernel_for, width = backend.bind_rows(route, plan.adapted, self.device, device), self.out_shape[-1]
+        taking, runner = executor.taking(plan), self._runners(plan, device)
 
         def needs_steps(m: int) -> bool:
             if m % route.multiples[0] or not route.a_scales:
@@ -227,8 +230,7 @@ class Gemm:
         def resize(leading: Sequence[int]) -> Run | None:
             if (m := math.prod(leading)) in self.tuned_rows or needs_steps(m):
                 return None
-            kernel = executor.taking(kernel_for(m), plan)
-            return vendor.on_device(device, self._runner(plan, kernel, device, (*leading, width)))
+            return vendor.on_device(device, runner(taking(kernel_for(m)), (*leading, width)))
 
         return vendor.on_device(device, resize)
 
@@ -237,35 +239,43 @@ class Gemm:
         backend = registry.backends()[plan.backend]
         with vendor.selected(device):
             known_answer.require(plan, backend, self.device, device)
-            run = self._runner(plan, executor.bind(plan, backend, self.device, device), device, self.out_shape)
+            run = self._runners(plan, device)(executor.bind(plan, backend, self.device, device), self.out_shape)
         return unpacking.unpacking(run, self.unpacks, self.device)
 
-    def _runner(self, plan: Plan, kernel: Kernel, device: torch.device, shape: tuple[int, ...]) -> Run:
-        if self.a.copies or self.problem.a.global_scale or not executor.runs_by_address(plan):
-            kernel = _with_matrices(kernel, self.a, self.b, self.problem)
-        is_padded = plan.adapted.m != self.problem.m
-        if self.problem.kind == "grouped" and (self.copies_offsets or is_padded or not self.device.is_gpu):
-            kernel = _with_offsets(kernel, math.prod(shape[:-1]), not self.device.is_gpu, is_padded)
-        has_keywords = executor.needs_keywords(plan)
-        if self.out_given:
-            return _into_given(kernel, self.out_is_matrix, has_keywords, self.problem)
+    def _runners(self, plan: Plan, device: torch.device) -> Callable[[Kernel, tuple[int, ...]], Run]:
+        """A function of the plan's kernel and the result's shape."""
+        problem, taller, is_padded = self.problem, plan.steps.taller_out, plan.adapted.m != self.problem.m
+        needs_matrices = self.a.copies or problem.a.global_scale or not executor.runs_by_address(plan)
+        minds_offsets = problem.kind == "grouped" and (self.copies_offsets or is_padded or not self.device.is_gpu)
+        has_keywords, form = executor.needs_keywords(plan), problem.epilogue.out_format
 
-        taller = plan.steps.taller_out
-        allocate = vendor.allocator(plan.adapted.out.shape if taller else shape, self.problem.out.dtype, device)
+        def runner(kernel: Kernel, shape: tuple[int, ...]) -> Run:
+            if needs_matrices:
+                kernel = _with_matrices(kernel, self.a, self.b, problem)
+            if minds_offsets:
+                kernel = _with_offsets(kernel, math.prod(shape[:-1]), not self.device.is_gpu, is_padded)
+            if self.out_given:
+                return _into_given(kernel, self.out_is_matrix, has_keywords, problem)
+            whole = plan.adapted.out.shape if taller else shape
+            allocate = vendor.allocator(whole, problem.out.dtype, device, dense_strides(whole))
+            if form:
+                scales = empty_result(shape, quantisation_of(form), self.device, "meta")[1]
+                return _into_quantised(kernel, allocate, vendor.allocator_like(scales, device))
+            return _into_new(kernel, allocate, has_keywords, shape if taller else None)
 
-        if form := self.problem.epilogue.out_format:
-            scales = empty_result(shape, quantisation_of(form), self.device, "meta")[1]
-            return _into_quantised(kernel, allocate, vendor.allocator_like(scales, device))
+        return runner
 
-        def run(a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, bias: Any, _: None, named: Any) -> Tensor:
-            out = allocate()
-            if has_keywords:
-                kernel(a, a_scale, b, b_scale, bias, out, **named)
-            else:
-                kernel(a, a_scale, b, b_scale, bias, out)
-            return out.resize_(shape) if taller else out
 
-        return run
+def _into_new(kernel: Kernel, allocate: Callable[[], Tensor], has_keywords: bool, cut: tuple[int, ...] | None) -> Run:
+    def run(a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, bias: Any, _: None, named: Any) -> Tensor:
+        out = allocate()
+        if has_keywords:
+            kernel(a, a_scale, b, b_scale, bias, out, **named)
+        else:
+            kernel(a, a_scale, b, b_scale, bias, out)
+        return out if cut is None else out.resize_(cut)
+
+    return run
 
 
 def _widens_fnuz(plan: Plan, device: Device) -> bool:

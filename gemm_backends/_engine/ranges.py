@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from gemm_backends._spec.plan import Plan
 from gemm_backends._spec.problem import Problem
 from gemm_backends.backends import Backend
 
-_LIKELY_ROWS = 8192
+_LIKELY = [span[-1] for span in rows.ranges(8192)]
 
 _plans: Cache[tuple[Mapping[str, Backend], Plan]] = Cache()  # with the backends that each was chosen among
 _first_ranges: Cache[int] = Cache()  # by weight
@@ -59,18 +59,21 @@ class Ranges(NamedTuple):
             plan = dataclasses.replace(plan, route=dataclasses.replace(plan.route, planned_rows=m))
         return _plans.put(key, (backends, plan))[1]
 
-    def likely_binds(self, device: torch.device) -> Iterator[Task] | None:
-        """For the other ranges, the larger ones first. None while the weight has met only one."""
+    def for_likely_rows(self, bind: Callable[[int], object]) -> Iterator[Task] | None:
+        """`bind` at the top of each range, the larger ones first. None while the weight has met only one."""
         key, top = (self.problem.b, self.device), rows.range_top(self.problem.m)
         if (_first_ranges.entries.get(key) or _first_ranges.put(key, top)) == top:
             return None
-        return self._binds(top, device)
+        return (
+            functools.partial(bind, m) for m in (*(m for m in _LIKELY if m > top), *(m for m in _LIKELY if m < top))
+        )
 
-    def _binds(self, top: int, device: torch.device) -> Iterator[Task]:
-        for span in sorted(rows.ranges(_LIKELY_ROWS), key=lambda span: (span[-1] < top, abs(span[-1] - top))):
-            for m in rows.planned_counts(span):
-                yield functools.partial(self._bind, m, device)
-
-    def _bind(self, m: int, device: torch.device) -> None:
-        if (plan := self.plan(m)) and plan.route.planned_rows and plan.backend not in self.device.libraries:
+    def bind(self, device: torch.device, m: int) -> None:
+        """For the sake of its kernels."""
+        if (plan := self.plan(m)) and compiles_when_bound(plan, self.device):
             registry.backends()[plan.backend].bind(plan.route, plan.adapted, self.device, device)
+
+
+def compiles_when_bound(plan: Plan, device: Device) -> bool:
+    """And does nothing else then, such as asking a library or checking an answer."""
+    return bool(plan.route.planned_rows and not plan.route.untried) and plan.backend not in device.libraries

@@ -10,6 +10,14 @@ def matrix_shape(tensor: Tensor) -> tuple[int, int]:
     return math.prod(tensor.shape[:-1]), tensor.shape[-1]
 
 
+def dense_strides(shape: Sequence[int]) -> list[int]:
+    """Those that torch gives a new tensor."""
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * (shape[axis] or 1)
+    return strides
+
+
 def can_view(tensor: Tensor, shape: Sequence[int]) -> bool:
     try:
         tensor.view(shape)

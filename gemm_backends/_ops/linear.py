@@ -42,7 +42,7 @@ from gemm_backends._ops.epilogue import (
     with_format,
 )
 from gemm_backends._ops.gemm import Options, gemm
-from gemm_backends._ops.linear_plan import plan_linear
+from gemm_backends._ops.linear_plan import bind_linear
 from gemm_backends._ops.prepare_four_bit import held_weight
 from gemm_backends._ops.quantize import check_wide_input, checked_given, given_scale_dtype, quantize
 from gemm_backends._ops.quantize_four_bit import checked_static
@@ -267,7 +267,7 @@ def partner_of(mode: Block | str, given: Tensor | None) -> torch.dtype | None:
 
 def _bind(x: Tensor, *rest: Any) -> Bound[Run]:
     arguments: list[Any] = [*rest, describe(x.device)]
-    return plan_linear(x, *arguments).bind(x)
+    return bind_linear(x, *arguments)
 
 
 def run_linear(

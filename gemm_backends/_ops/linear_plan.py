@@ -15,6 +15,7 @@ from gemm_backends._casts.quantize_torch import Quantisation
 from gemm_backends._engine.executor import runs_by_address
 from gemm_backends._engine.gemm import Gemm, Output, Run
 from gemm_backends._engine.matrices import Side, example_with_rows
+from gemm_backends._engine.ranges import compiles_when_bound
 from gemm_backends._engine.steps import operand_steps
 from gemm_backends._formats.blocks import SCALINGS, block_name, grid_shape, parse_format, partner_blocks
 from gemm_backends._formats.encodings import in_family
@@ -23,7 +24,7 @@ from gemm_backends._formats.four_bit import of_parts
 from gemm_backends._formats.stored import Stored
 from gemm_backends._formats.views import as_matrix, views_as_matrix
 from gemm_backends._ops.quantize import given_scale_dtype
-from gemm_backends._runtime import vendor
+from gemm_backends._runtime import compiling, vendor
 from gemm_backends._runtime.cache import Bound
 from gemm_backends._spec.device import Device
 from gemm_backends._spec.errors import UnsupportedError
@@ -55,8 +56,11 @@ class LinearPlan:
             plan, note = _without_a_steps(plan), f"{note}, straight into the padded layout"
         return dataclasses.replace(plan, notes=(note, *plan.notes))
 
-    def bind(self, x: Tensor) -> Bound[Run]:
-        """Its function takes x and any `input_scale` in the place of the first operand. Its `resize` takes an x."""
+    def bind(self, x: Tensor, place: torch.device | None = None) -> Bound[Run]:
+        """Its function takes x and any `input_scale` in the place of the first operand. Its `resize` takes an x.
+
+        `place` is the device, if `x` is only an example.
+        """
         how, device = self.how, self.gemm.device
         into = fused = None
         early = False
@@ -70,17 +74,18 @@ class LinearPlan:
             early = _starts_early(plan)
             return plan
 
-        bound, place = self.gemm.bind(x.device, revise, self.resizable), x.device
-        is_one_kernel = how is None or fused is not None
-        in_cuda = None
+        place = place or x.device
+        bound, is_one_kernel = self.gemm.bind(place, revise, self.resizable), how is None or fused is not None
+        for_rows = None
         if how and bound.resize and not (fused or into):
-            in_cuda = quantiser_for_rows(x, how, device, early)
+            for_rows = quantiser_for_rows(x, how, device, early, place)
+        # Scales for each row ignore the leading axes, which then need not be merged in every call.
+        is_plain = how and how.source == "measured" and how.block[0] == 1 and x.dim() > 1 and views_as_matrix(x)
 
-        def behind_quantiser(multiply: Run, x: Tensor, quantise: Quantise | None = None) -> Run:
+        def behind_quantiser(multiply: Run, x: Tensor) -> Run:
             assert how is not None
+            quantise = for_rows and for_rows(x.shape[:-1].numel())
             quantise = quantise or bind_quantiser(as_matrix(x) if self.stacks else x, how, device, into, early)
-            # Scales for each row ignore the leading axes, which then need not be merged in every call.
-            is_plain = how.source == "measured" and how.block[0] == 1 and x.dim() > 1 and views_as_matrix(x)
             run = _measuring(quantise, multiply) if is_plain else _quantising(quantise, multiply, self.stacks, device)
             return vendor.on_device(place, run)
 
@@ -89,9 +94,7 @@ class LinearPlan:
             if how and how.source == "measured" and not _stacks(x, how):
                 return None
             if bound.resize and (is_one_kernel or not into) and (multiply := bound.resize(leading)):
-                return (
-                    multiply if is_one_kernel else behind_quantiser(multiply, x, in_cuda and in_cuda(leading.numel()))
-                )
+                return multiply if is_one_kernel else behind_quantiser(multiply, x)
             if (gemm := self.gemm.with_rows(leading)) is None:
                 return None
             wide = self.wide and self.wide.with_rows(leading.numel())
@@ -193,6 +196,13 @@ def taken_wide(plan: Plan, x: Side | None) -> Plan | None:
     return dataclasses.replace(plan, adapted=dataclasses.replace(plan.adapted, a=wide))
 
 
+def _beats_any_wide(plan: LinearPlan) -> bool:
+    """Even at the card's peak rate in 16 bits, so that wide activations need no plan."""
+    gemm = plan.gemm
+    least = 2 * gemm.timed_rows * gemm.problem.n * gemm.problem.k / gemm.device.rates.bf16_tflops / 1e12
+    return gemm.ranges is not None and plan.seconds * QUANTISING_MUST_GAIN < least
+
+
 def plan_linear(
     x: Tensor,
     activations: Block | str,
@@ -241,6 +251,8 @@ def plan_linear(
     # Under a scale that rows share, one large row would flush the others to zero.
     blocks = [(1, columns) for _, columns in partner_blocks(shown, weight.scale.dtype)]
     for block in (*blocks, *[SCALINGS["rowwise"]] * ("row_scale" in weight.named), None):
+        if block is None and any(map(_beats_any_wide, plans)):
+            break
         try:
             plans.append(candidate(block))
         except UnsupportedError as error:
@@ -249,3 +261,20 @@ def plan_linear(
         raise refusals[0]
     best = min(plans, key=lambda plan: plan.seconds * (1 if plan.how is None else QUANTISING_MUST_GAIN))
     return dataclasses.replace(best, rivals=tuple(plan.gemm for plan in plans if plan is not best))
+
+
+def bind_linear(x: Tensor, activations: Block | str, scale: Tensor | None, *rest: Any) -> Bound[Run]:
+    """Takes `plan_linear`'s arguments. While it waits for a kernel, those of the other ranges of rows compile too."""
+    plan = plan_linear(x, activations, scale, *rest)
+    if not (isinstance(plan, LinearPlan) and plan.resizable and plan.gemm.ranges and views_as_matrix(x)):
+        return plan.bind(x)
+    weight, flipped, output, *options = rest
+
+    def bind_for(m: int) -> None:
+        example, own = example_with_rows(x, m), output._replace(shape=(m, output.shape[-1]), out=None)
+        other = plan_linear(example, activations, scale, weight, flipped, own, *options)
+        if isinstance(other, LinearPlan) and compiles_when_bound(other.gemm.plan(), other.gemm.device):
+            other.bind(example, x.device)
+
+    with compiling.alongside(plan.gemm.ranges.for_likely_rows(bind_for)):
+        return plan.bind(x)

@@ -83,8 +83,11 @@ def compiled(key: Hashable, compile_: Callable[[], _T]) -> _T:
 
 @contextlib.contextmanager
 def alongside(tasks: Iterable[Task] | None) -> Iterator[None]:
-    """Should the body have to wait for a kernel, idle cores compile those that the first of the `tasks` ask for."""
-    token = _likely.set(tasks)
+    """Should the body have to wait for a kernel, idle cores compile those that the first of the `tasks` ask for.
+
+    An outer caller knows better, and its tasks stay.
+    """
+    token = _likely.set(tasks if (outer := _likely.get()) is None else outer)
     try:
         yield
     finally:

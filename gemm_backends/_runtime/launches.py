@@ -1,13 +1,14 @@
 """Launches of CUDA kernels as data, and the one native call that makes all those of a GEMM. See native/launch.h."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from gemm_backends._runtime import compiling, nvrtc
 from gemm_backends._runtime.arguments import Layout, Place, Struct
+from gemm_backends._runtime.cache import Cache
 from gemm_backends._runtime.counts import Recording
 from gemm_backends._runtime.cuda_source import Source
 from gemm_backends._runtime.vendor import Launcher
@@ -65,8 +66,19 @@ class Launch(NamedTuple):
 Described = tuple[Sequence[Launch], int]
 
 
-def for_any_rows(describe: Callable[[int], Described], rows: int) -> Callable[[int], Described]:
-    """`describe`, a pure function, made quick for the counts that take the same branches in it as `rows`."""
+# For each key, the latest recordings: whether one serves a count, and its function.
+_recorded: Cache[list[tuple[Callable[[int], object], Callable[[int], Described]]]] = Cache()
+_MOST_RECORDINGS = 4
+
+
+def for_any_rows(describe: Callable[[int], Described], rows: int, key: Hashable) -> Callable[[int], Described]:
+    """`describe`, a pure function, made quick for the counts that take the same branches in it as `rows`.
+
+    `key` is equal for equal functions.
+    """
+    earlier = _recorded.entries.get(key, [])
+    if found := next((again for serves, again in earlier if serves(rows)), None):
+        return found
     recording = Recording(rows)
     launches, scratch_bytes = describe(recording.count)  # type: ignore[arg-type]
     index, scratch = recording.index, recording.index(scratch_bytes)
@@ -80,6 +92,7 @@ def for_any_rows(describe: Callable[[int], Described], rows: int) -> Callable[[i
         own = zip(functions, parts, strict=True)
         return [Launch(f, values[ctas], fill(values), values[size]) for f, (ctas, fill, size) in own], values[scratch]
 
+    _recorded.put(key, [(replay, again), *earlier][:_MOST_RECORDINGS])
     return again
 
 

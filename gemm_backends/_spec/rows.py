@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from fractions import Fraction
 
 from gemm_backends._formats.blocks import WHOLE, ceil_div, next_power_of_2, round_up
 from gemm_backends._spec.problem import Matrix, Operand, Problem
@@ -64,6 +65,11 @@ def with_rows(problem: Problem, m: int) -> Problem:
     if late.out_scale and late.out_format:
         late = replace(late, out_scale=matrix_with_rows(late.out_scale, m, late.out_format.block[0]))
     return replace(problem, m=m, a=a, out=matrix_with_rows(problem.out, m), epilogue=late)
+
+
+def without_rows(problem: Problem) -> object:
+    """Equal for problems that `with_rows` turns into each other."""
+    return with_rows(problem, 0), Fraction(problem.a.data.shape[0], problem.m)
 
 
 def matrix_with_rows(matrix: Matrix, rows: int, block_rows: int = 1) -> Matrix:

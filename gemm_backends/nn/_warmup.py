@@ -96,7 +96,8 @@ def _served_counts(most: int) -> list[int]:
     spans, step = list(rows.ranges(most)), rows.ALIGNED_ROWS
     picks = [(own[-1], own[-1] - 1, own[0], own[0] + step - 1, own[-1] // step * step) for own in spans]
     planned = (count for own in spans for count in rows.planned_counts(own))
-    counts = (most, *itertools.chain.from_iterable(zip(*picks, strict=True)), *planned, *range(1, step))
+    even = (own[-1] - less for own in spans for less in (2, 4, 8))  # times an expert layer's top k, these are aligned
+    counts = (most, *itertools.chain.from_iterable(zip(*picks, strict=True)), *planned, *even, *range(1, step))
     return [count for count in dict.fromkeys(counts) if 0 < count <= most]
 
 
@@ -107,7 +108,7 @@ def _trained_counts(most: int) -> list[int]:
 
 
 def _octave_counts(most: int) -> list[int]:
-    """For a use whose GEMMs are another's."""
+    """For a use that is rare, or whose GEMMs are another's."""
     tops = (most, *(2**power for power in range(most.bit_length())))
     return [count for count in dict.fromkeys((*tops, *(top - 1 for top in tops))) if count]
 
@@ -128,9 +129,12 @@ class _Zeros:
 
 def _uses(model: Module, top_k: int | None, zeros: _Zeros) -> Iterator[_Use]:
     for parent in (None, *model.modules()):
+        with torch.no_grad():
+            joined = found.layers if parent is not None and (found := shared_products(parent)) else ()
         for layer in (model,) if parent is None else parent.children():
             if isinstance(layer, (QuantizedLinear, Linear)):
-                yield from _use(layer, layer.weight, layer.in_features, zeros)
+                for use in _use(layer, layer.weight, layer.in_features, zeros):
+                    yield use._replace(kind=(use.kind, "apart"), counts=_octave_counts) if layer in joined else use
             elif isinstance(layer, (QuantizedExperts, Experts)):
                 stack = layer.down_proj
                 for choices in (top_k,) if top_k else _top_k(layer, parent, model):

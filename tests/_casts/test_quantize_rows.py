@@ -78,9 +78,9 @@ def test_a_kernel_that_cannot_be_loaded_is_left_to_triton_with_one_warning(check
 
 
 def test_only_our_own_kernels_may_start_before_it_has_ended(check, scaling, monkeypatch):
-    x, told, bind = uneven(8, 256, device=check.device), [], quantize_rows.bind
+    x, told, bind = uneven(8, 256, device=check.device), [], quantize_rows.launch
     weight = gb.quantize(randn(16, 256, device=check.device), "128x128" if scaling == "1x128" else scaling)
-    monkeypatch.setattr(quantize_rows, "bind", lambda *given: told.append(given[3]) or bind(*given))
+    monkeypatch.setattr(quantize_rows, "launch", lambda *given: told.append(given[3]) or bind(*given))
     quantised = gb.quantize(x, scaling)
     for backend in ("hopper", "cublaslt"):
         out = gb.linear(x, weight, activations=scaling, backend=backend)

@@ -230,3 +230,18 @@ def test_a_triton_kernel_that_was_found_for_one_count_is_right_for_others(scalin
     for m in (48, 64, 49, 51, 1, 80, 79, 2):
         ours, wanted = gb.quantize(x[:m], scaling), gb.quantize(x[:m].cpu(), scaling)
         assert torch.equal(ours.dequantize().cpu(), wanted.dequantize())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"activations": "tensorwise"}, {"activations": "mxfp8"}, {"input_scale": torch.full((1, 1), 0.05)}],
+    ids=str,
+)
+def test_the_triton_quantiser_of_a_ranges_first_count_is_right_for_its_last(hopper_kernels, options):
+    x, scaling = randn(32, 384, device=hopper_kernels), options.get("activations", "tensorwise")
+    x[31, -1] = 20
+    w = gb.quantize(randn(16, 384, device=hopper_kernels), scaling)
+    options = {name: own if isinstance(own, str) else own.to(hopper_kernels) for name, own in options.items()}
+    for m in (17, 32):
+        a = gb.quantize(x[:m], scaling, scale=options.get("input_scale"))
+        assert_product(gb.linear(x[:m], w, backend="hopper", **options), a, w.T)

@@ -48,7 +48,8 @@ def test_a_weight_that_has_met_two_ranges_offers_the_others_kernels(loaded):
 
     def likely(m):
         problem = gb.explain_matmul(gb.quantize(x[:m], "rowwise"), w.T).problem
-        return ranges.Ranges(problem, probe.describe("cpu"), "hopper", True).likely_binds(x.device)
+        own = ranges.Ranges(problem, probe.describe("cpu"), "hopper", True)
+        return own.for_likely_rows(functools.partial(own.bind, x.device))
 
     assert likely(5) is None and likely(8) is None
     for bind in likely(9):

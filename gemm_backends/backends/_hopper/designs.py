@@ -14,7 +14,7 @@ from gemm_backends._runtime.launches import GIVEN, Launch
 from gemm_backends._spec import rebased
 from gemm_backends._spec.device import Device
 from gemm_backends._spec.problem import Problem
-from gemm_backends._spec.rows import with_rows
+from gemm_backends._spec.rows import with_rows, without_rows
 from gemm_backends.backends import Kernel
 from gemm_backends.backends._hopper import (
     decode,
@@ -71,7 +71,7 @@ class Design(ABC, Generic[_Tiles]):
             own = with_rows(problem, m)
             return self.launches(own, tiles, description), self.scratch_bytes(own)
 
-        described = launches.for_any_rows(describe, problem.m)
+        described = launches.for_any_rows(describe, problem.m, (id(self), tiles, without_rows(problem), description))
         return lambda m: self._kernel(*described(m), device)
 
     @staticmethod
