@@ -19,7 +19,7 @@ from gemm_backends._runtime import cache
 
 N, K, MOST_ROWS = 4096, 7168, 4096
 HIDDEN, INTERMEDIATE, EXPERTS, TOP_K = 2048, 768, 128, 8
-_DRAWS = 400
+_DRAWS, _DRAWS_AFTER_WARMUP = 400, 1000
 _STALL_SECONDS = 0.05
 
 ByRows = Callable[[int], Callable[[], object]]  # makes a call's arguments, which is not timed
@@ -113,7 +113,7 @@ def warmed_up(case: str, ready: Callable[[], None] = lambda: None) -> Row:
             _bound(layer, x[0, :m], *(each[:m] for each in routing)) if kind == "experts" else _bound(layer, x[:, :m])
         )
 
-    times = _seconds(call_of, random.Random(0).sample(range(1, MOST_ROWS + 1), MOST_ROWS))
+    times = _seconds(call_of, random.Random(0).sample(range(1, MOST_ROWS + 1), _DRAWS_AFTER_WARMUP))
     return {"warmup, s": seconds, "median call, ms": 1e3 * statistics.median(times), "slowest, ms": 1e3 * max(times)}
 
 
@@ -137,13 +137,13 @@ new_counts = Benchmark(
 )
 empty_cache = Benchmark(
     "host time of every row count in turn, in a new process with every cache empty",
-    _titles(*RECIPES),
+    _titles("rowwise", "blockwise", "mxfp8"),  # a tensorwise weight has the kernels of a rowwise one
     _in_a_new_process(every_count),
     rehearsed=False,
 )
 after_warmup = Benchmark(
-    "host time of every row count in random order, in a new process with every cache empty",
-    _titles("blockwise linear", "mxfp8 linear", "mxfp4 linear", "blockwise experts"),
+    f"host time at {_DRAWS_AFTER_WARMUP} random row counts, in a new process with every cache empty",
+    _titles("blockwise linear", "mxfp4 linear", "blockwise experts"),
     _in_a_new_process(warmed_up),
     rehearsed=False,
 )

@@ -72,6 +72,8 @@ class Ranges(NamedTuple):
         """For the sake of its kernels."""
         if (plan := self.plan(m)) and compiles_when_bound(plan, self.device):
             registry.backends()[plan.backend].bind(plan.route, plan.adapted, self.device, device)
+        elif m % rows.ALIGNED_ROWS == 0:  # a library that wins may lose where it needs padding
+            self.bind(device, m - 1)
 
 
 def compiles_when_bound(plan: Plan, device: Device) -> bool:

@@ -30,6 +30,7 @@ from gemm_backends._spec.device import Device
 from gemm_backends._spec.errors import UnsupportedError
 from gemm_backends._spec.plan import OperandSteps, Plan
 from gemm_backends._spec.problem import Matrix
+from gemm_backends._spec.rows import ALIGNED_ROWS
 
 # Wide activations are more accurate, and save a launch whose host time the predictions leave out.
 QUANTISING_MUST_GAIN = 1.1
@@ -246,7 +247,7 @@ def plan_linear(
         return candidate(activations)
     if activations == "none" or not device.is_gpu or weight.global_scale is not None:
         return candidate(None)
-    plans, refusals = [], []
+    plans, refusals = list[LinearPlan](), []
     shown = SCALINGS["mxfp8"] if weight.holding == "rebased" else weight.block[::-1] if flipped else weight.block
     # Under a scale that rows share, one large row would flush the others to zero.
     blocks = [(1, columns) for _, columns in partner_blocks(shown, weight.scale.dtype)]
@@ -275,6 +276,8 @@ def bind_linear(x: Tensor, activations: Block | str, scale: Tensor | None, *rest
         other = plan_linear(example, activations, scale, weight, flipped, own, *options)
         if isinstance(other, LinearPlan) and compiles_when_bound(other.gemm.plan(), other.gemm.device):
             other.bind(example, x.device)
+        elif m % ALIGNED_ROWS == 0:  # a library that wins may lose where it needs padding
+            bind_for(m - 1)
 
     with compiling.alongside(plan.gemm.ranges.for_likely_rows(bind_for)):
         return plan.bind(x)

@@ -422,7 +422,7 @@ def test_warmup_plans_the_shared_products(gpu, monkeypatch, kind):
     block = served(kind(), gpu, **WIDE)
     monkeypatch.setattr("gemm_backends.nn._warmup.warm_device", lambda device: None)
     gb.warmup(gpu, model=block, max_rows=2)
-    monkeypatch.setattr("gemm_backends._ops.linear.plan_linear", None)
+    monkeypatch.setattr("gemm_backends._ops.linear.bind_linear", None)
     x = randn(2, WIDTH, dtype=BF16, device=gpu)
     assert_near(block(x), exactly(block, x))
 
