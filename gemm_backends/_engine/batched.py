@@ -62,8 +62,8 @@ class BatchedGemm:
             offsets = torch.empty(self.count, dtype=torch.int32, device="meta")
             grouped = output._replace(bias=self._for_each_group(output.bias), offsets=offsets)
             side = Side.of(a.data, a.scale, a.block, a_flipped)
-            # Planned for its own rows, as the batch is, so that their times compare.
-            self.gemms.append(Gemm(side, b, b_flipped, grouped, *options, planned_rows=self.count * self.m))
+            # As the batch is, so that their times compare.
+            self.gemms.append(Gemm(side, b, b_flipped, grouped, *options).for_own_rows())
 
     def _copies(self, tensor: Tensor) -> bool:
         return not can_view(tensor.expand(*self.leading, *tensor.shape[-2:]), (self.count, *tensor.shape[-2:]))

@@ -13,15 +13,16 @@ from torch import Tensor
 
 from gemm_backends._casts.finish import quantisation_of
 from gemm_backends._casts.quantiser import empty_result
-from gemm_backends._engine import executor, known_answer, registry, tuning, unpacking
-from gemm_backends._engine.matrices import Side, describe_scales, shaped_as
+from gemm_backends._engine import executor, known_answer, registry, runners, tuning, unpacking
+from gemm_backends._engine.matrices import Side, describe_scales
 from gemm_backends._engine.planner import make_plan, plan_like
 from gemm_backends._engine.ranges import Ranges
+from gemm_backends._engine.runners import Run as Run
 from gemm_backends._engine.steps import operand_steps
 from gemm_backends._formats.encodings import in_family
 from gemm_backends._formats.format import Format
 from gemm_backends._formats.stored import Stored
-from gemm_backends._formats.views import can_view, dense_strides, overlaps_itself, span_bytes
+from gemm_backends._formats.views import can_view, dense_strides, overlaps_itself
 from gemm_backends._runtime import compiling, vendor
 from gemm_backends._runtime.cache import Bound, Cache
 from gemm_backends._spec import rows
@@ -30,11 +31,6 @@ from gemm_backends._spec.errors import NotWhileCapturing, UnsupportedError
 from gemm_backends._spec.plan import Plan
 from gemm_backends._spec.problem import Epilogue, Gate, Kind, Matrix, Precision, Problem, Route
 from gemm_backends.backends import Backend, Kernel
-from gemm_backends.backends._offsets import check_offsets, fill_nan_if_bad
-
-# run(a, a_scale, b, b_scale, bias, out, named) takes tensors as the caller holds them. It returns the output,
-# or its codes and scales.
-Run = Callable[..., Any]
 
 # Why a route that was offered could not be bound, by (problem, device, backend, route).
 _refusals: Cache[str] = Cache()
@@ -75,17 +71,8 @@ class Output(NamedTuple):
 
 class Gemm:
     def __init__(
-        self,
-        a: Side,
-        b: Stored,
-        b_flipped: bool,
-        output: Output,
-        precision: str,
-        backend: str | None,
-        device: Device,
-        planned_rows: int | None = None,
+        self, a: Side, b: Stored, b_flipped: bool, output: Output, precision: str, backend: str | None, device: Device
     ) -> None:
-        """It takes the route that is best for `planned_rows`, or by default that of the range of its own."""
         out, bias, offsets, kind, form = output.out, output.bias, output.offsets, output.kind, output.out_format
         if out is not None and overlaps_itself(out):
             raise ValueError(f"out has shape {tuple(out.shape)} and strides {out.stride()}; wanted no overlap")
@@ -123,10 +110,16 @@ class Gemm:
             self.tuned = tuning.lookup(device, problem)
         shares_plan = rows.has_ranges(problem) and problem.m not in self.tuned_rows and registry.knows_ranges(backend)
         self.ranges = Ranges(problem, device, backend, out is None) if shares_plan else None
-        self.planned_rows = planned_rows
-        # Those that its predicted time is for.
-        self.timed_rows = (planned_rows or rows.range_top(problem.m)) if shares_plan else problem.m
+        self.timed_rows = (
+            rows.range_top(problem.m) if shares_plan else problem.m
+        )  # those that its time is predicted for
+        self._is_exact = False
         self._shared: tuple[Mapping[str, Backend], Plan | None] | None = None
+
+    def for_own_rows(self) -> "Gemm":
+        """Makes it take the route that is best for these very rows, even `with_rows` that are others."""
+        self.timed_rows, self._is_exact = self.problem.m, True
+        return self
 
     def plan(self, failure: Callable[[str, Route], str | None] | None = None) -> Plan:
         """Passes over the routes that have a `failure`: by default, those known to have failed."""
@@ -158,8 +151,8 @@ class Gemm:
 
     def _shared_plan(self, backends: Mapping[str, Backend]) -> Plan | None:
         if self.ranges and not (self._shared and self._shared[0] is backends):
-            given = self.planned_rows
-            self._shared = backends, self.ranges.best(given) if given else self.ranges.plan(self.problem.m)
+            plan = self.ranges.best(self.timed_rows) if self._is_exact else self.ranges.plan(self.problem.m)
+            self._shared = backends, plan
         return self._shared and self._shared[1]
 
     @property
@@ -206,6 +199,8 @@ class Gemm:
         """The product of tensors like these, with other `leading` axes. None unless those rows may share its plan."""
         if self.ranges is None or (m := math.prod(leading)) in self.tuned_rows:
             return None
+        if (form := self.problem.epilogue.out_format) and form.block[0] != 1 and math.prod(leading[:-1]) > 1:
+            return None  # each matrix of the result has blocks of its own
         other = copy.copy(self)
         other.problem, other.out_shape = rows.with_rows(self.problem, m), (*leading, self.out_shape[-1])
         other.ranges = self.ranges._replace(problem=other.problem)
@@ -251,31 +246,19 @@ class Gemm:
 
         def runner(kernel: Kernel, shape: tuple[int, ...]) -> Run:
             if needs_matrices:
-                kernel = _with_matrices(kernel, self.a, self.b, problem)
+                kernel = runners.with_matrices(kernel, self.a, self.b, problem)
             if minds_offsets:
-                kernel = _with_offsets(kernel, math.prod(shape[:-1]), not self.device.is_gpu, is_padded)
+                kernel = runners.with_offsets(kernel, math.prod(shape[:-1]), not self.device.is_gpu, is_padded)
             if self.out_given:
-                return _into_given(kernel, self.out_is_matrix, has_keywords, problem)
+                return runners.into_given(kernel, self.out_is_matrix, has_keywords, problem)
             whole = plan.adapted.out.shape if taller else shape
             allocate = vendor.allocator(whole, problem.out.dtype, device, dense_strides(whole))
             if form:
                 scales = empty_result(shape, quantisation_of(form), self.device, "meta")[1]
-                return _into_quantised(kernel, allocate, vendor.allocator_like(scales, device))
-            return _into_new(kernel, allocate, has_keywords, shape if taller else None)
+                return runners.into_quantised(kernel, allocate, vendor.allocator_like(scales, device))
+            return runners.into_new(kernel, allocate, has_keywords, shape if taller else None)
 
         return runner
-
-
-def _into_new(kernel: Kernel, allocate: Callable[[], Tensor], has_keywords: bool, cut: tuple[int, ...] | None) -> Run:
-    def run(a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, bias: Any, _: None, named: Any) -> Tensor:
-        out = allocate()
-        if has_keywords:
-            kernel(a, a_scale, b, b_scale, bias, out, **named)
-        else:
-            kernel(a, a_scale, b, b_scale, bias, out)
-        return out if cut is None else out.resize_(cut)
-
-    return run
 
 
 def _widens_fnuz(plan: Plan, device: Device) -> bool:
@@ -294,77 +277,3 @@ def _warn_once(device: Device, failures: dict[tuple[str, str], str], plan: Plan)
             titles.setdefault(reason, []).append(f"{backend} ({name})")
         reasons = "; ".join(f"{', '.join(routes)}: {reason}" for reason, routes in titles.items())
         warnings.warn(f"gemm_backends passes over {reasons}. It runs {plan.title} instead", stacklevel=2)
-
-
-def _with_matrices(kernel: Kernel, a_side: Side, b_side: Side, problem: Problem) -> Kernel:
-    out_scale, target = problem.epilogue.out_scale, problem.out
-    has_global_scale = problem.a.global_scale is not None
-
-    def run(a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, bias: Any, out: Tensor, **named: Tensor) -> None:
-        # Steps and backends may use torch operators, which autograd must not follow.
-        a, bias = a.detach() if a.requires_grad else a, bias.detach() if bias is not None else None
-        if has_global_scale:
-            named["a_global_scale"] = a_side.global_scales(named["a_global_scale"], a)
-        if out_scale:
-            named["out_scale"] = shaped_as(named["out_scale"], out_scale)
-        kernel(*a_side.matrices(a, a_scale), *b_side.matrices(b, b_scale), bias, shaped_as(out, target), **named)
-
-    return run
-
-
-def _with_offsets(kernel: Kernel, m: int, checked: bool, is_padded: bool) -> Kernel:
-    def run(*tensors: Any, offsets: Tensor, **named: Tensor) -> None:
-        if checked:
-            check_offsets(offsets, m)
-        kernel(*tensors, offsets=offsets.contiguous(), **named)
-        if is_padded:  # the kernel took an offset in the padding for a good one
-            fill_nan_if_bad(offsets, tensors[-1][:m])
-
-    return run
-
-
-def _into_quantised(kernel: Kernel, allocate: Callable[[], Tensor], allocate_scale: Callable[[], Tensor]) -> Run:
-    def run(a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, bias: Any, _: None, named: Any) -> tuple[Tensor, Tensor]:
-        out, scale = allocate(), allocate_scale()
-        kernel(a, a_scale, b, b_scale, bias, out, out_scale=scale, **named)
-        return out, scale
-
-    return run
-
-
-def _overlaps(tensor: Tensor, start: int, length: int) -> bool:
-    return -span_bytes(tensor) < tensor.data_ptr() - start < length
-
-
-def _into_given(kernel: Kernel, is_matrix: bool, has_keywords: bool, problem: Problem) -> Run:
-    further = ("offsets",) * bool(problem.groups and problem.bias) + ("rows",) * problem.gathers + problem.global_scales
-    spans: list[int] = []  # in bytes, and the same in every call, as the shapes and strides are
-    increment_version = torch._C._increment_version  # type: ignore[attr-defined]
-
-    def run(a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, bias: Any, out: Tensor, named: Any) -> Tensor:
-        if out.requires_grad and torch.is_grad_enabled():
-            raise UnsupportedError("out requires a gradient")  # which the checks then explain
-        small = named.get("offsets") if has_keywords and bias is None else bias
-        if not spans:
-            spans[:] = [span_bytes(out), *(-span_bytes(tensor) for tensor in (a, a_scale, b, b_scale, small))]
-        # The kernel must not overwrite what it has yet to read. A loop here would cost more than allocating does.
-        (length, of_a, of_a_scale, of_b, of_b_scale, of_small), start = spans, out.data_ptr()
-        if is_matrix and not (
-            of_a < a.data_ptr() - start < length
-            or of_b < b.data_ptr() - start < length
-            or of_b_scale < b_scale.data_ptr() - start < length
-            or (of_a_scale and of_a_scale < a_scale.data_ptr() - start < length)
-            or (of_small and of_small < small.data_ptr() - start < length)  # type: ignore[union-attr]
-            or (further and any(_overlaps(named[name], start, length) for name in further))
-        ):
-            if has_keywords:
-                kernel(a, a_scale, b, b_scale, bias, out, **named)
-            else:
-                kernel(a, a_scale, b, b_scale, bias, out)
-            increment_version((out,))
-            return out
-        target = out.new_empty_strided(out.shape, out.stride()).copy_(out) if is_matrix else out.contiguous()
-        kernel(a, a_scale, b, b_scale, bias, target, **named if has_keywords else {})
-        return out.copy_(target)
-
-    return run

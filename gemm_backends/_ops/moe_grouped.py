@@ -160,9 +160,7 @@ def _gemm(layer: Layer, data: Tensor, scale: Tensor | None, form: Format | None,
     dtype = more["out_format"].dtype if more.get("out_format") else layer.inner_dtype
     output = Output((layer.ids.numel(), width), dtype, weight.bias, offsets=offsets, **more)
     side = Side.of(data, scale, form.block if form else (1, WHOLE))
-    return Gemm(
-        side, weight.held, weight.flipped, output, layer.precision, layer.backend, layer.device, layer.ids.numel()
-    )
+    return Gemm(side, weight.held, weight.flipped, output, layer.precision, layer.backend, layer.device).for_own_rows()
 
 
 def _integers(count: int) -> Tensor:

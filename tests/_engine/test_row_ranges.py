@@ -221,6 +221,11 @@ def test_matrices_that_each_have_a_scale_are_not_taken_for_one(launched):
     gb.linear(x.view(20, 64), w, **options)
     a = gb.quantize(x, "tensorwise")
     assert_product(gb.linear(x, w, **options)[0], a[0], w.T)
+    for scaling in ("tensorwise", "128x128"):
+        options = {"out_scaling": scaling, "activations": "none", "backend": "reference"}
+        gb.linear(x.view(20, 64), w, **options)
+        wanted = gb.quantize(x @ w.dequantize(torch.float32).T, scaling)
+        torch.testing.assert_close(gb.linear(x, w, **options).scale, wanted.scale)
 
 
 @pytest.mark.gpu
