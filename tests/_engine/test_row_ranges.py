@@ -1,7 +1,9 @@
 """A plan serves a range of row counts, and what runs for one never depends on those that came before."""
 
 import contextlib
+import functools
 import gc
+import math
 import random
 
 import pytest
@@ -250,3 +252,49 @@ def test_the_triton_quantiser_of_a_ranges_first_count_is_right_for_its_last(hopp
     for m in (17, 32):
         a = gb.quantize(x[:m], scaling, scale=options.get("input_scale"))
         assert_product(gb.linear(x[:m], w, backend="hopper", **options), a, w.T)
+
+
+def _outcome(call):
+    try:
+        result = call()
+    except (ValueError, gb.UnsupportedError) as error:
+        return str(error)
+    parts = (result.data, result.scale) if isinstance(result, gb.ScaledTensor) else (result,)
+    return [(part.shape, part.stride(), part.dtype, part.float().tolist()) for part in parts]
+
+
+def _drawn_calls(draw, backend):
+    """Calls that differ only in their leading axes, all of one range."""
+    k, n, gap = draw.choice((32, 40, 256)), draw.choice((16, 18)), draw.choice((0, 0, 8, 3))
+    scaling, weight_scaling = RECIPES[draw.choice(list(RECIPES))]
+    w, x = gb.quantize(randn(n, k, device="cpu"), weight_scaling), randn(32, k + gap, device="cpu")[:, gap:]
+    is_linear, has_out = draw.random() < 0.6, draw.random() < 0.3
+    options = {"backend": backend, "bias": draw.choice((None, randn(n, device="cpu")))}
+    options["out_scaling"] = None if has_out else draw.choice((None, None, "tensorwise", "1x128", "128x128", (8, 8)))
+    scaling = draw.choice((scaling, scaling, "tensorwise", (8, 32)))
+    if is_linear:
+        options["activations"] = draw.choice(("auto", "none", scaling, scaling))
+        options["input_scale"] = draw.choice((None, None, torch.full((1, 1), 0.1)))
+
+    def call(leading):
+        own = x[: math.prod(leading)].unflatten(0, leading)
+        out = x.new_zeros(*leading, n + gap)[..., gap:] if has_out else None
+        if is_linear:
+            return gb.linear(own, w, out=out, **options)
+        return gb.matmul(gb.quantize(own, scaling), w.T, out=out, **options)
+
+    shapes = [(17,), (20,), (1, 24), (2, 10), (3, 7), (32,), (21, 1), (2, 16), (1, 1, 31)]
+    return [functools.partial(call, leading) for leading in draw.sample(shapes, 4)]
+
+
+@pytest.mark.parametrize("backend", ["reference", "cublaslt"])
+def test_drawn_calls_end_alike_whatever_came_before(emulate, backend):
+    emulate("sm_90", triton=False)
+    draw = random.Random(backend)
+    for _ in range(30):
+        calls, wanted = _drawn_calls(draw, backend), []
+        for call in calls:
+            cache.clear_all()
+            wanted.append(_outcome(call))
+        cache.clear_all()
+        assert [_outcome(call) for call in calls] == wanted
