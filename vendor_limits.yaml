@@ -23,6 +23,8 @@ sources:
   hipblaslt_inferred: {measured: false, title: "inferred from hipBLASLt's sources and pull requests; not confirmed"}
   published_rates: {measured: false, title: "dense rates from public tables of specifications"}
   recalled_rates: {measured: false, title: "dense rates as a model recalled them from specifications; not checked"}
+  aiter_tiles: {measured: false, title: "after the Triton tiles that AITER publishes (August 2026), cut down until none spills"}
+  vllm_tiles: {measured: false, title: "after the Triton tiles that vLLM publishes for the L20 and the B200"}
   fitted: {measured: true, title: "fitted to timings, for a `speed` table that overrides the calibration"}
   assumed: {measured: false, title: "a cautious assumption"}
 
@@ -51,6 +53,7 @@ architectures:
     multiplies: [float8_e4m3fn, float8_e5m2]
     float32_dot: tf32x3
     shared_memory_kib: 99
+    tiles: ada
     source: cuda_guide
   sm_90:
     <<: *ada
@@ -59,18 +62,21 @@ architectures:
     tensor_descriptors: true
     compiler_promotes: true
     hopper_kernels: true
+    tiles: hopper
     source: measured
   sm_100: &blackwell
     <<: *ada
     title: B200
     four_bit: [mxfp4, nvfp4]
+    scales_mxfp8: true
+    tiles: blackwell
     shared_memory_kib: 227
     tensor_descriptors: true
   sm_103: {<<: *blackwell, title: B300}
   # An earlier Triton ends the process when it compiles for this one.
   sm_107: {<<: *blackwell, title: Rubin, since_triton: 3.8.0}
   sm_110: {<<: *blackwell, title: Thor}
-  sm_120: {<<: *ada, title: "RTX 50, RTX PRO", four_bit: [mxfp4, nvfp4]}
+  sm_120: {<<: *ada, title: "RTX 50, RTX PRO", four_bit: [mxfp4, nvfp4], scales_mxfp8: true}
   sm_121: {<<: *ada, title: GB10, four_bit: [mxfp4, nvfp4]}
   # AMD's conversions are left to software: what the instructions make of NaN and overflow has not been seen.
   gfx90a: &amd
@@ -87,19 +93,81 @@ architectures:
     multiplies: [float8_e4m3fnuz, float8_e5m2fnuz]
     # Earlier versions swap the operands of the mixed MFMAs, and not their types.
     mixes_since_triton: 3.7.0
+    tiles: cdna3
   gfx950:
     <<: *cdna
     title: MI350
     encodings: ocp
     multiplies: [float8_e4m3fn, float8_e5m2]
     four_bit: [mxfp4]
+    scales_mxfp8: true
+    tiles: cdna4
     shared_memory_kib: 160
   # It has e5m2 too, but Triton 3.6 cannot compile a product of the two encodings for it.
-  gfx1200: &rdna4 {<<: *amd, title: RDNA4, multiplies: [float8_e4m3fn]}
+  gfx1200: &rdna4 {<<: *amd, title: RDNA4, multiplies: [float8_e4m3fn], tiles: rdna4}
   gfx1201: *rdna4
   # It has FP8 units, but Triton 3.6 does not use its tensor cores for a plain dot. Nor can it assemble a kernel
   # whose arguments fill all 32 of the registers that they are preloaded into.
   gfx1250: {<<: *amd, title: "", four_bit: [mxfp4, nvfp4], small_tiles: true, preloads_arguments: false}
+
+# The portable GEMM takes the first entry that serves its arithmetic and its size, and `tune` tries the others.
+tiles:
+  modest:
+    source: assumed
+    entries:
+      - {m: 16, n: 64, k: 64, warps: 4, stages: 3, swap: true, max_rows: 16, split_fill: 2}
+      - {m: 64, n: 64, k: 64, warps: 4, stages: 3, swap: true, max_rows: 256, split_fill: 1}
+      - {m: 128, n: 128, k: 64, warps: 8, stages: 2}
+  hopper:
+    source: measured_h200
+    entries:
+      - {m: 16, n: 64, warps: 4, stages: 6, swap: true, max_rows: 16, split_fill: 2}
+      - {m: 32, n: 64, warps: 4, stages: 6, swap: true, max_rows: 32, split_fill: 2}
+      - {m: 64, n: 64, warps: 4, stages: 6, swap: true, max_rows: 64, split_fill: 2}
+      - {m: 128, n: 256, warps: 8, stages: 4, panels: [1, 2], options: {maxnreg: 232}, min_fill: 0.8, serves: [float8]}
+      - {m: 64, n: 128, warps: 4, stages: 6, split_fill: 1, serves: [float8]}
+      - {m: 128, n: 128, warps: 8, stages: 4, serves: [other]}
+  ada:
+    source: vllm_tiles
+    entries:
+      - {m: 16, n: 64, warps: 4, stages: 4, swap: true, max_rows: 16, split_fill: 2}
+      - {m: 32, n: 64, warps: 4, stages: 4, swap: true, max_rows: 32, split_fill: 2}
+      - {m: 128, n: 128, warps: 8, stages: 3, min_fill: 2, serves: [float8, scaled]}
+      - {m: 128, n: 128, k: 64, warps: 8, stages: 3, min_fill: 2, serves: [other]}
+      - {m: 64, n: 64, warps: 4, stages: 3, split_fill: 1, serves: [float8, scaled, other]}
+  blackwell:
+    source: vllm_tiles
+    entries:
+      - {m: 16, n: 128, warps: 4, stages: 4, swap: true, max_rows: 16, split_fill: 2, serves: [float8, scaled, other]}
+      - {m: 64, n: 128, warps: 4, stages: 4, swap: true, max_rows: 128, split_fill: 1, serves: [float8, scaled, other]}
+      - {m: 128, n: 256, warps: 8, stages: 4, min_fill: 1, serves: [scaled]}
+      - {m: 128, n: 128, warps: 8, stages: 4, split_fill: 1, serves: [float8, scaled, other]}
+  cdna3:
+    source: aiter_tiles
+    tuned_options: {waves_per_eu: [0, 1, 2, 4], kpack: [1, 2], matrix_instr_nonkdim: [16, 32]}
+    entries:
+      - {m: 16, n: 32, warps: 2, stages: 2, swap: true, max_rows: 16, split_fill: 4, options: &cdna3 {matrix_instr_nonkdim: 16, kpack: 2}}
+      - {m: 64, n: 64, warps: 4, stages: 2, max_rows: 128, split_fill: 2, options: *cdna3}
+      - {m: 128, n: 128, warps: 8, stages: 2, min_fill: 1, options: *cdna3, serves: [float8]}
+      - {m: 128, n: 64, warps: 4, stages: 2, split_fill: 2, options: *cdna3, serves: [float8]}
+      - {m: 128, n: 128, k: 64, warps: 8, stages: 2, options: *cdna3, serves: [other]}
+  cdna4:
+    source: aiter_tiles
+    tuned_options: {waves_per_eu: [0, 1, 2, 4], matrix_instr_nonkdim: [16, 32]}
+    entries:
+      - {m: 16, n: 32, warps: 2, stages: 3, swap: true, max_rows: 16, split_fill: 4, options: &cdna4 {matrix_instr_nonkdim: 16}, serves: &all [float8, scaled, other]}
+      - {m: 32, n: 64, warps: 4, stages: 3, swap: true, max_rows: 32, split_fill: 2, options: *cdna4, serves: *all}
+      - {m: 64, n: 64, warps: 4, stages: 3, max_rows: 256, split_fill: 2, options: *cdna4, serves: *all}
+      - {m: 128, n: 256, warps: 8, stages: 2, panels: [1, 2], min_fill: 1, options: *cdna4, serves: [float8]}
+      - {m: 128, n: 128, warps: 8, stages: 2, split_fill: 1, options: *cdna4, serves: [float8, scaled]}
+      - {m: 128, n: 128, k: 64, warps: 8, stages: 2, options: *cdna4, serves: [other]}
+  rdna4:
+    source: aiter_tiles
+    tuned_options: {waves_per_eu: [0, 2, 4, 8]}
+    entries:
+      - {m: 16, n: 64, warps: 4, stages: 2, swap: true, max_rows: 32, split_fill: 4}
+      - {m: 128, n: 64, warps: 8, stages: 2, min_fill: 1, serves: [float8]}
+      - {m: 64, n: 64, k: 64, warps: 4, stages: 2, split_fill: 2}
 
 # A device is the card of its architecture with the longest of `names` in its own name. An architecture's first card
 # stands for it when no device is at hand.

@@ -23,6 +23,8 @@ _MAX_ROW_LOSS, _MAX_WEIGHT_LOSS = tl.constexpr(rebased.MAX_ROW_LOSS), tl.constex
 _TOP_ROWS = 16
 _WEIGHT_TILE, _SLABS = (16, 128), 8  # a CTA goes down this many tiles, and sums their columns
 _ROW_TILE = (4, 1024)
+_FEW_ROWS, _LONG_TILE = 1024, 4096  # up to this many rows each has a CTA
+_OFFSETS = tl.constexpr(128)  # in one load
 
 
 @triton.jit
@@ -156,6 +158,9 @@ def activations_kernel(
     shared: tl.tensor,
     flags: tl.tensor,
     norms: tl.tensor,
+    ends: tl.tensor,
+    groups: tl.tensor,
+    norms_stride: tl.tensor,
     rows: tl.tensor,
     k: tl.tensor,
     source_stride: tl.tensor,
@@ -168,7 +173,14 @@ def activations_kernel(
     FNUZ: tl.constexpr,
     HARDWARE: tl.constexpr,
 ) -> None:
+    """Given `ends`, each group of rows has its own `norms`, and a CTA has one row."""
     r = span(tl.num_programs(0) - 1 - tl.program_id(0), TILE_R, 1)
+    if ends is not None:
+        passed = tl.zeros((_OFFSETS,), tl.int32)
+        for base in range(0, groups - 1, _OFFSETS):
+            index = base + tl.arange(0, _OFFSETS)
+            passed += (index < groups - 1) & (tl.load(ends + index, index < groups, other=0) <= r)
+        norms += tl.sum(passed).to(tl.int64) * norms_stride
     tops = tl.maximum(_largest_scales(scale, r, rows, k, scale_row_stride, scale_k_stride), _LEAST_SHARED)
     errors, sizes = tl.zeros((TILE_R, TILE_C), tl.float32), tl.zeros((TILE_R, TILE_C), tl.float32)
     losses = tl.zeros((TILE_C // _GROUP,), tl.float32)
@@ -178,12 +190,12 @@ def activations_kernel(
             source, scale, target, tops, r, tile, rows, k, source_stride, scale_row_stride, scale_k_stride,
             target_stride, False, TILE_C, MANTISSA, FNUZ, HARDWARE,
         )  # fmt: skip
-        c, groups = span(tile, TILE_C, 1), span(tile, TILE_C, _GROUP)
+        c, runs = span(tile, TILE_C, 1), span(tile, TILE_C, _GROUP)
         norm = tl.load(norms + c, c < k, other=0.0).to(tl.float32)[None, :]
         errors += tl.abs(lost) * norm
         sizes += (values * norm) * (values * norm)
         first_loss = norms + tiles_along(k, _GROUP).to(tl.int64) * _GROUP
-        losses += tl.load(first_loss + groups // _GROUP, groups < k, other=0.0).to(tl.float32)
+        losses += tl.load(first_loss + runs // _GROUP, runs < k, other=0.0).to(tl.float32)
     size = tl.sqrt(tl.sum(sizes, 1))
     safe = (tl.sum(errors, 1) <= size * _MAX_ROW_LOSS) & (size < float("inf")) & (tops <= _MOST_SHARED)
     weight_flag = tl.where(tl.sqrt(tl.sum(losses)) <= _MAX_WEIGHT_LOSS, 0, 1)
@@ -247,13 +259,27 @@ def bind_weight(operand: Operand, device: Device) -> Callable[[Tensor, Tensor], 
 
 
 def rebase_activations(
-    operand: Operand, device: Device, data: Tensor, scale: Tensor, norms: Tensor, target: Tensor, shared: Tensor
+    operand: Operand,
+    device: Device,
+    data: Tensor,
+    scale: Tensor,
+    norms: Tensor,
+    target: Tensor,
+    shared: Tensor,
+    ends: Tensor | None = None,
 ) -> Tensor:
-    """Fills `target`, and `shared` with its rows' float32 scales. Returns a flag for each row, set if it is harmed."""
-    flags = torch.empty(len(target), dtype=torch.uint8, device=data.device)
-    activations_kernel[(ceil_div(len(target), _ROW_TILE[0]),)](
-        *(as_bits(data), as_bits(scale), as_bits(target), shared, flags, norms, *_walk(operand), target.stride(0)),
-        *(*_ROW_TILE, *codec_of(operand.data.dtype, device)),
-        num_warps=8,
+    """Fills `target`, and `shared` with its rows' float32 scales. Returns a flag for each row, set if it is harmed.
+
+    With the `ends` of groups of rows, `norms` are those of a stack.
+    """
+    flags, (rows, k) = torch.empty(len(target), dtype=torch.uint8, device=data.device), operand.data.shape
+    tile, warps = _ROW_TILE, 8
+    if ends is not None or rows <= _FEW_ROWS:
+        tile, warps = ((1, _LONG_TILE), 8) if k > _LONG_TILE // 2 else ((1, _LONG_TILE // 2), 4)
+    stack = (None, None) if ends is None else (len(ends), norms.stride(0))
+    activations_kernel[(ceil_div(rows, tile[0]),)](
+        *(as_bits(data), as_bits(scale), as_bits(target), shared, flags, norms, ends, *stack, *_walk(operand)),
+        *(target.stride(0), *tile, *codec_of(operand.data.dtype, device)),
+        num_warps=warps,
     )
     return flags

@@ -80,6 +80,10 @@ SourceName = Annotated[str, _entry_of("sources")]
 ArchitectureName = Annotated[
     str, AfterValidator(lambda name: architecture_name(name) or name), _entry_of("architectures")
 ]
+TileSide = Annotated[int, _one_of((16, 32, 64, 128, 256))]
+Halves = Annotated[int, _one_of((1, 2))]
+Fill = Annotated[float, Field(ge=0, le=1000)]
+CompilerOption = Literal["kpack", "matrix_instr_nonkdim", "maxnreg", "waves_per_eu"]
 LibraryName = Annotated[str, _one_of(("cublaslt", "hipblaslt"))]
 
 
@@ -91,6 +95,38 @@ class Source:
 
 
 @dataclass(frozen=True)
+class Tile:
+    """One shape of the portable GEMM, and the products that take it."""
+
+    m: TileSide
+    n: TileSide
+    warps: Annotated[int, _one_of((1, 2, 4, 8, 16))]
+    stages: Annotated[int, Field(ge=1, le=16)]
+    serves: tuple[Literal["float8", "scaled", "other"], ...] = ("float8", "other")
+    k: Annotated[int, _one_of((32, 64, 128))] = 128  # of one dot, unless the blocks are shorter
+    unroll: Annotated[int, _one_of((1, 2, 4))] = 1  # dots in each stage
+    panels: tuple[Halves, Halves] = (1, 1)  # of its M and N, with an accumulator for each pair
+    swap: bool = False  # compute the transpose, which puts the weight on the MMA's wide side
+    options: dict[CompilerOption, Natural] = field(default_factory=dict)
+    max_rows: Count | None = None  # of the product, or of a likely group
+    grouped: bool | None = None  # only for such products, or only for the others
+    quantising: bool = False  # only for a quantised output
+    min_fill: Fill = 0  # tiles for each SM
+    split_fill: Fill = 0  # K is split while there are at most this many CTAs for each SM
+
+    def __post_init__(self) -> None:
+        if min(self.m // self.panels[0], self.n // self.panels[1]) < 16:
+            raise ValueError("has panels of fewer than 16 rows; wanted a larger tile, or fewer panels")
+
+
+@dataclass(frozen=True)
+class TileList:
+    entries: tuple[Tile, ...]
+    source: SourceName
+    tuned_options: dict[CompilerOption, tuple[Natural, ...]] = field(default_factory=dict)  # values that `tune` tries
+
+
+@dataclass(frozen=True)
 class Architecture:
     encodings: Family
     source: SourceName
@@ -98,6 +134,8 @@ class Architecture:
     converts: tuple[Fp8Type, ...] = ()  # from and to float32, in hardware, saturating and rounding to nearest even
     multiplies: tuple[Fp8Type, ...] = ()  # on its tensor cores
     four_bit: tuple[Literal["mxfp4", "nvfp4"], ...] = ()  # the formats that its tensor cores multiply
+    scales_mxfp8: bool = False  # they apply MXFP8's scales too
+    tiles: Annotated[str, _entry_of("tiles")] = "modest"  # of the portable GEMM
     since_triton: Release | None = None  # an earlier Triton must not be used there
     mixes_since_triton: Release | None = None  # an earlier Triton is wrong there when it multiplies e4m3 by e5m2
     float32_dot: Literal["ieee", "tf32x3"] = "ieee"
@@ -281,6 +319,7 @@ class Limits:
     format_version: Annotated[int, _one_of((FORMAT_VERSION,))]
     sources: dict[str, Source]
     architectures: dict[str, Architecture]
+    tiles: dict[str, TileList]
     cards: dict[str, Card]
     device_names: dict[str, tuple[str, ...]]
     scale_layouts: dict[str, ScaleLayout]

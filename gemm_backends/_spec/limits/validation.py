@@ -33,7 +33,7 @@ _WANTED = {
     "literal_error": "{expected}",
 }
 _UNKNOWN_KEY = "unexpected_keyword_argument"
-_OWN_ROUTES = ("triton", "triton.aligned", "triton.unaligned", "triton.large", "triton.fnuz", "widen")
+_OWN_ROUTES = ("triton", "triton.aligned", "triton.unaligned", "triton.large", "triton.fnuz", "triton.rebased", "widen")
 _fields: Callable[[Any], dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 

@@ -6,14 +6,13 @@ from typing import Any
 
 import torch
 
-from gemm_backends._formats.blocks import WHOLE, ceil_div, round_up
+from gemm_backends._formats.blocks import round_up
 from gemm_backends._formats.encodings import ANY_OUTPUT_AND_BIAS, WIDE_DTYPES, in_family
-from gemm_backends._spec.scale_walk import scale_walk
 from gemm_backends.backends import PROTOCOL_VERSION, Device, Kernel, Problem, Route
-from gemm_backends.backends._triton import packed_tiles, tiles
+from gemm_backends.backends._triton import choices, packed_tiles, rebasing, tiles
 from gemm_backends.backends._triton.portable import Portable
+from gemm_backends.backends._triton.tiles import VECTOR_BYTES
 
-_VECTOR_BYTES = 16  # Triton loads this much at once when it knows that addresses, strides and K allow it
 _MAX_DESCRIPTOR_STRIDE = 2**40 - 1
 
 
@@ -26,31 +25,31 @@ class TritonBackend:
 
     def routes(self, problem: Problem, device: Device) -> Sequence[Route] | str:
         # Padding K can cut a block short, and so change the tiles.
-        padded = replace(problem, k=round_up(problem.k, _VECTOR_BYTES))
-        holds_out_blocks = problem.epilogue.out_format is not None and all(
-            tiles.holds_out_blocks(each, tiles.gemm_tiles(each, device)) for each in (problem, padded)
-        )
+        padded = replace(problem, k=round_up(problem.k, VECTOR_BYTES))
 
-        def route(name: str, tile: tiles.GemmTiles, **terms: Any) -> Route:
-            seconds = device.portable_seconds(name, *_work(problem, tile, device, name == "large"), problem.k)
+        def route(name: str, use: Portable, **terms: Any) -> Route:
             if problem.kind != "grouped_k":
-                terms |= {"outputs": ANY_OUTPUT_AND_BIAS, "accumulates": WIDE_DTYPES, "gates": name != "cautious"}
+                terms = {"outputs": ANY_OUTPUT_AND_BIAS, "accumulates": WIDE_DTYPES, "gates": name != "cautious"} | terms
             if name not in ("large", "cautious"):
-                terms |= {"gathers": True, "group_biases": True, "quantises_out": holds_out_blocks}
-            return Route(name, seconds, takes=("offsets", "rows", "out_scale"), **terms)
+                terms = {"gathers": True, "group_biases": True, "quantises_out": use.holds_out_blocks} | terms
+            takes = ("offsets", "rows", "out_scale", *["norms"] * (use.redo is not None))
+            return Route(name, _seconds(name, use, device), takes=takes, **terms)
 
-        tile = tiles.gemm_tiles(problem, device)
-        aligned = {"multiples": (1, 1, _VECTOR_BYTES), "operand_alignment": _VECTOR_BYTES}
-        routes = [route("aligned", tile, **aligned), route("unaligned", tile)]
-        if large := tiles.large_gemm_tiles(problem, device):
-            terms = {"operand_alignment": _VECTOR_BYTES, "max_stride_bytes": _MAX_DESCRIPTOR_STRIDE}
-            routes.insert(0, route("large", large, **terms))  # first, to win a tie
+        aligned = {"multiples": (1, 1, VECTOR_BYTES), "operand_alignment": VECTOR_BYTES}
+        usual = _default("aligned", padded, device)
+        routes = [route("aligned", usual, **aligned), route("unaligned", _default("unaligned", problem, device))]
+        if tiles.large_gemm_tiles(problem, device):
+            terms = {"operand_alignment": VECTOR_BYTES, "max_stride_bytes": _MAX_DESCRIPTOR_STRIDE}
+            routes.insert(0, route("large", _default("large", problem, device), **terms))  # first, to win a tie
         # Every finite OCP code has a FNUZ twin, so converting is exact, and brings FNUZ tensor cores into play.
-        converted = tiles.gemm_tiles(_in_fnuz(problem), device)
-        if converted.dot == "float8" and tile.dot != "float8":
-            routes.append(route("fnuz", converted, family="fnuz", **aligned))
+        if usual.tile.dot == "float16" and (fnuz := _default("fnuz", _in_fnuz(padded), device)).tile.dot == "float8":
+            routes.append(route("fnuz", fnuz, family="fnuz", **aligned))
+        if rebasing.applies(problem, device):
+            # Its last launch may overwrite the result, so the output's old values must not be part of that.
+            use = _default("rebased", replace(padded, gathers=False), device)
+            routes.append(route("rebased", use, accumulates=(), gathers=False, rebases=True, **aligned))
         if not device.is_measured:  # for when the others fail their checks
-            cautious = route("cautious", tiles.guarded_gemm_tiles(problem, device))
+            cautious = route("cautious", _default("cautious", problem, device))
             routes.append(replace(cautious, seconds=2 * max(each.seconds for each in (cautious, *routes))))
         return routes
 
@@ -73,7 +72,7 @@ class TritonBackend:
         tile = packed_tiles.widening_tiles(problem, device)
         if not packed_tiles.fits(problem, tile, device):
             return "its four-bit kernel would need too long a grid"
-        aligned = {"multiples": (1, 1, 2 * _VECTOR_BYTES), "operand_alignment": _VECTOR_BYTES}
+        aligned = {"multiples": (1, 1, 2 * VECTOR_BYTES), "operand_alignment": VECTOR_BYTES}
         routes = [route("packed", "aligned", tile, **aligned), route("packed unaligned", "unaligned", tile)]
         if scaled := packed_tiles.scaled_tiles(problem, device):
             routes.insert(0, route("scaled", "aligned", scaled, **aligned))
@@ -86,35 +85,59 @@ class TritonBackend:
         if problem.is_packed:
             scaled = route.name == "scaled" and packed_tiles.scaled_tiles(problem, device)
             return Portable(problem, scaled or packed_tiles.widening_tiles(problem, device))
-        if route.name == "large" and (large := tiles.large_gemm_tiles(problem, device)):
-            return Portable(problem, large, large=True)
-        choose = tiles.guarded_gemm_tiles if route.name == "cautious" else tiles.gemm_tiles
-        return Portable(problem, choose(problem, device))
+        use = _default(route.name, problem, device)
+        return replace(use, tile=choices.chosen(route.choice, use.product, use.tile, device))
+
+    def choices(self, route: Route, problem: Problem, device: Device) -> Sequence[tuple[int, ...]]:
+        if route.name not in ("aligned", "fnuz", "rebased"):
+            return []
+        use = _default(route.name, problem, device)
+        return list(choices.alternatives(use.product, use.tile, device))
 
     def bind(self, route: Route, problem: Problem, device: Device, torch_device: torch.device) -> Kernel:
         return self.portable(route, problem, device).bind(device)
 
 
+def _default(route: str, problem: Problem, device: Device) -> Portable:
+    if route == "large" and (large := tiles.large_gemm_tiles(problem, device)):
+        return Portable(problem, large, large=True)
+    if route == "cautious":
+        return Portable(problem, tiles.guarded_gemm_tiles(problem, device))
+    if route == "rebased":
+        redo = replace(tiles.best_tiles(problem, device, True, roomy=True), splits=1)
+        return Portable(problem, tiles.best_tiles(rebasing.rowwise(problem), device, True), redo=redo)
+    return Portable(problem, tiles.best_tiles(problem, device, route != "unaligned"))
+
+
+def _seconds(route: str, use: Portable, device: Device) -> float:
+    problem, splits = use.product, use.tile.splits
+    seconds = device.portable_seconds(route, *_work(problem, use.tile, device, use.large), problem.k // splits)
+    if splits > 1:
+        seconds += device.pass_seconds(splits * problem.m * problem.n * torch.float32.itemsize)
+    return seconds + (rebasing.seconds_around(use.problem, device) if use.redo else 0)
+
+
 def _work(problem: Problem, tile: tiles.GemmTiles, device: Device, large: bool) -> tuple[float, float, float]:
     """BF16 operations, FP8 operations and moved bytes."""
-    count = problem.routing.likely_m_tiles(tile.m) * ceil_div(problem.n, tile.n)
+    count = tile.count(problem)
     runs = problem.out.groups or 1  # of K, each with tiles of its own
     # Idle SMs count as work. So do short steps along K, short tiles, and a scale for each column at every step.
-    idle, steps = max(1.0, device.multiprocessors / (count * runs)), tiles.PROMOTION_INTERVAL / tile.k
-    cost, walk = device.costs["triton.tiles"], scale_walk(problem.b, tile.n)
+    idle, steps = max(1.0, device.multiprocessors / (count * runs * tile.splits)), tiles.PROMOTION_INTERVAL / tile.k
+    cost = device.costs["triton.tiles"]
     flops = 2 * count * tile.m * tile.n * (problem.k + runs * cost.epilogue_k) * idle * steps**cost.short_steps_compute
     flops *= getattr(cost, f"rows_{tile.m}", 1)
-    shared = large or (walk.block_rows >= problem.n if problem.epilogue.gate else walk.shared)
-    flops *= cost.column_scales if walk.block_k != WHOLE and not (shared or tile.swap) else 1
+    flops *= cost.column_scales if tile.dot != "scaled" and not large and tiles.scales_columns(problem, tile) else 1
     # A grouped tile loads nothing while it finds its rows, which counts where K is short.
     moved_bytes = problem.operand_bytes + problem.out.bytes + bool(problem.groups) * count * tile.n * cost.epilogue_k
     moved_bytes *= idle**cost.idle_memory * steps**cost.short_steps_memory
-    return (0.0, flops, moved_bytes) if tile.dot == "float8" else (flops * getattr(cost, tile.dot), 0.0, moved_bytes)
+    if tile.dot in ("float8", "scaled"):
+        return 0.0, flops, moved_bytes
+    return flops * getattr(cost, tile.dot), 0.0, moved_bytes
 
 
 def _packed_work(problem: Problem, tile: tiles.GemmTiles, device: Device) -> tuple[float, float, float]:
     """As `_work`. Converting a code in registers is taken to cost as much as loading it again."""
-    count = problem.routing.likely_m_tiles(tile.m) * ceil_div(problem.n, tile.n)
+    count = tile.count(problem)
     cost, idle = device.costs["triton.tiles"], max(1.0, device.multiprocessors / count)
     flops = 2 * count * tile.m * tile.n * (problem.k + cost.epilogue_k) * idle * getattr(cost, f"rows_{tile.m}", 1)
     moved_bytes = (

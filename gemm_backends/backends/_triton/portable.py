@@ -14,7 +14,9 @@ from gemm_backends._formats.stored import MAX_ALIGNMENT_BYTES
 from gemm_backends._runtime.first_use import Check
 from gemm_backends._spec.device import Device
 from gemm_backends._spec.problem import RUN_MULTIPLE, Matrix, Operand, Problem, Stack
+from gemm_backends._spec.rebased import norm_count
 from gemm_backends.backends._answers import layout_of, mistake_in
+from gemm_backends.backends._triton import rebasing, tiles
 from gemm_backends.backends._triton.tiles import FEW_OFFSETS, GemmTiles
 
 
@@ -25,8 +27,25 @@ class Portable:
     large: bool = False
     flags: int = 0  # how many it is given, or a number with the same traits, if it runs only when one is set
     flags_rows: bool = False  # there is one for each row
+    redo: GemmTiles | None = None  # if set it is re-based first, and these are for the rows which that would harm
+
+    @property
+    def product(self) -> Problem:
+        """What `tile` is for."""
+        return rebasing.rowwise(self.problem) if self.redo else self.problem
+
+    @property
+    def holds_out_blocks(self) -> bool:
+        return all(tiles.holds_out_blocks(self.problem, tile) for tile in (self.tile, self.redo) if tile)
+
+    def _redoing(self) -> "Portable":
+        assert self.redo is not None
+        return Portable(self.problem, self.redo, flags=self.problem.m, flags_rows=True)
 
     def bind(self, device: Device) -> Callable[..., None]:
+        if self.redo:
+            multiply, redo = (each.bind(device) for each in (Portable(self.product, self.tile), self._redoing()))
+            return rebasing.bind(self.problem, multiply, redo, device)
         if self.problem.kind == "grouped_k":
             from gemm_backends.backends._triton import gemm_grouped_k
 
@@ -39,6 +58,10 @@ class Portable:
             from gemm_backends.backends._triton import gemm_large
 
             return gemm_large.bind(self.problem, self.tile, device)
+        if self.tile.splits > 1:
+            from gemm_backends.backends._triton import split_k
+
+            return split_k.bind(self.problem, self.tile, device)
         from gemm_backends.backends._triton import gemm
 
         return gemm.bind(self.problem, self.tile, device, self.flags_rows)
@@ -47,7 +70,8 @@ class Portable:
         small, tile = self.miniature(), self.tile
         types = " x ".join(dtype_name(side.data.dtype) for side in (self.problem.a, self.problem.b))
         title = f"{types} in {tile.dot} tiles of {tile.m} x {tile.n} x {tile.k}, {tile.stages} stages"
-        kind = (tile, self.large, types if tile.dot == "float8" or self.problem.is_packed else None)
+        by_type = tile.dot in ("float8", "scaled") or self.problem.is_packed
+        kind = (replace(tile, splits=1), self.large, self.redo is None, types if by_type else None)
         return Check(title, small, kind, functools.partial(small._mistake, description, device))
 
     def miniature(self) -> "Portable":
@@ -58,7 +82,7 @@ class Portable:
             a_block, b_block = (a_block[0], given.a.block[1]), given.b.block
         m, n = length_like(given.m, max(tile.m, a_block[0])), length_like(given.n, max(tile.n, b_block[0]))
         runs = given.out.groups and length_like(given.out.groups, 1)
-        k = length_like(given.k, max(tile.k * tile.stages, a_block[1], b_block[1], 2 * RUN_MULTIPLE if runs else 0))
+        k = length_like(given.k, max(tile.k * tile.unroll * tile.stages, a_block[1], b_block[1], 2 * RUN_MULTIPLE if runs else 0))
         if given.is_packed:  # whose kernel is given the count of bytes
             k = 2 * length_like(given.k // 2, k // 2)
         if (given.epilogue.out_scale or given.out).shape[1] == 1:  # with those strides, two columns would overlap
@@ -75,6 +99,8 @@ class Portable:
 
         a_rows = length_like(given.a.data.shape[0], max(tile.m, a_block[0])) if given.gathers else m
         a, b = operand(given.a, (a_rows, k), a_block), operand(given.b, (n, k), b_block)
+        if given.b.norms and self.redo:
+            b = replace(b, norms=Matrix.dense(torch.bfloat16, (1, round_up(norm_count(k), 16))).stacked(groups))
         out = _resized(given.out, (m, n // 2 if given.epilogue.gate else n), runs)
         form, scales, bias = given.epilogue.out_format, given.epilogue.out_scale, given.bias
         scales = form and scales and _resized(scales, grid_shape(out.shape, form.block))
@@ -84,8 +110,11 @@ class Portable:
 
     def _mistake(self, description: Device, device: torch.device) -> str | None:
         flags = [torch.ones(self.flags, dtype=torch.uint8, device=device)] if self.flags else []
-        kernel = self.bind(description)
-        return mistake_in(lambda *tensors, **named: kernel(*tensors, *flags, **named), self.problem, device)
+        kernel, own = self.bind(description), {}
+        if self.redo and (norms := self.problem.b.norms):  # of zero, so that no row is flagged
+            own["norms"] = norms.allocate(device).zero_()
+        mistake = mistake_in(lambda *tensors, **named: kernel(*tensors, *flags, **own, **named), self.problem, device)
+        return mistake or (self._redoing()._mistake(description, device) if self.redo else None)
 
 
 def _even_like(length: int, tile: int) -> int:
