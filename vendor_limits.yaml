@@ -111,6 +111,7 @@ architectures:
   gfx1250: {<<: *amd, title: "", four_bit: [mxfp4, nvfp4], small_tiles: true, preloads_arguments: false}
 
 # The portable GEMM takes the first entry that serves its arithmetic and its size, and `tune` tries the others.
+# An entry after one that serves every size is for quantised outputs whose blocks that one does not hold.
 tiles:
   modest:
     source: assumed
@@ -121,11 +122,25 @@ tiles:
   hopper:
     source: measured_h200
     entries:
-      - {m: 16, n: 64, warps: 4, stages: 6, swap: true, max_rows: 16, split_fill: 2}
-      - {m: 32, n: 64, warps: 4, stages: 6, swap: true, max_rows: 32, split_fill: 2}
-      - {m: 64, n: 64, warps: 4, stages: 6, swap: true, max_rows: 64, split_fill: 2}
-      - {m: 128, n: 256, warps: 8, stages: 4, panels: [1, 2], options: {maxnreg: 232}, min_fill: 0.8, serves: [float8]}
-      - {m: 64, n: 128, warps: 4, stages: 6, split_fill: 1, serves: [float8]}
+      - {m: 16, n: 64, warps: 4, stages: 6, swap: true, max_rows: 16, grouped: false, split_fill: 2}
+      - {m: 32, n: 64, warps: 4, stages: 6, swap: true, max_rows: 32, grouped: false, split_fill: 2}
+      - {m: 16, n: 128, warps: 4, stages: 3, swap: true, panels: [1, 2], max_rows: 12, min_fill: 2}
+      - {m: 16, n: 64, warps: 4, stages: 4, swap: true, max_rows: 12, split_fill: 3}
+      - {m: 16, n: 256, warps: 4, stages: 3, swap: true, panels: [1, 2], max_rows: 12}
+      - {m: 32, n: 128, warps: 4, stages: 3, swap: true, panels: [1, 2], max_rows: 24, split_fill: 2}
+      - {m: 32, n: 256, warps: 4, stages: 3, swap: true, panels: [1, 2], max_rows: 24, serves: &float8 [float8]}
+      - {m: 64, n: 128, warps: 4, stages: 3, max_rows: 192, min_fill: 3, options: {maxnreg: 168}, serves: *float8}
+      # With more registers than this ptxas starts a dot before the last is promoted, and then spills.
+      - {m: 64, n: 256, warps: 4, stages: 2, panels: [1, 2], max_rows: 48, min_fill: 2, options: &r232 {maxnreg: 232},
+         scales_ahead: true, serves: *float8}
+      - &square {m: 128, n: 128, warps: 4, stages: 3, panels: [2, 1], min_fill: 1.2, options: *r232, grouped: false,
+         serves: *float8}
+      - {<<: *square, grouped: true, scales_ahead: true}
+      - {<<: *square, warps: 8, panels: [1, 2], options: {maxnreg: 128}, grouped: null, scales_ahead: true}
+      - {<<: *square, n: 256, warps: 8, stages: 4, panels: [1, 2], min_fill: 0.6, grouped: null, scales_ahead: true}
+      - {m: 64, n: 128, warps: 4, stages: 4, split_fill: 2, serves: *float8}
+      - {m: 64, n: 128, warps: 4, stages: 4, panels: [1, 2], split_fill: 2, serves: *float8}
+      - {m: 64, n: 64, warps: 4, stages: 6, swap: true, max_rows: 256, split_fill: 2, serves: [other]}
       - {m: 128, n: 128, warps: 8, stages: 4, serves: [other]}
   ada:
     source: vllm_tiles
@@ -134,39 +149,46 @@ tiles:
       - {m: 32, n: 64, warps: 4, stages: 4, swap: true, max_rows: 32, split_fill: 2}
       - {m: 128, n: 128, warps: 8, stages: 3, min_fill: 2, serves: [float8, scaled]}
       - {m: 128, n: 128, k: 64, warps: 8, stages: 3, min_fill: 2, serves: [other]}
-      - {m: 64, n: 64, warps: 4, stages: 3, split_fill: 1, serves: [float8, scaled, other]}
+      - {m: 64, n: 64, warps: 4, stages: 3, split_fill: 1, serves: &every [float8, scaled, other]}
+      - {m: 64, n: 256, warps: 8, stages: 2, panels: [1, 2], serves: *float8}
   blackwell:
     source: vllm_tiles
     entries:
-      - {m: 16, n: 128, warps: 4, stages: 4, swap: true, max_rows: 16, split_fill: 2, serves: [float8, scaled, other]}
-      - {m: 64, n: 128, warps: 4, stages: 4, swap: true, max_rows: 128, split_fill: 1, serves: [float8, scaled, other]}
+      - {m: 16, n: 128, warps: 4, stages: 4, swap: true, max_rows: 16, split_fill: 2, serves: *every}
+      - {m: 64, n: 128, warps: 8, stages: 4, swap: true, max_rows: 128, split_fill: 1, serves: *every}
       - {m: 128, n: 256, warps: 8, stages: 4, min_fill: 1, serves: [scaled]}
-      - {m: 128, n: 128, warps: 8, stages: 4, split_fill: 1, serves: [float8, scaled, other]}
+      - {m: 128, n: 128, warps: 8, stages: 4, split_fill: 1, serves: [float8, scaled]}
+      - {m: 128, n: 64, warps: 8, stages: 4, serves: [other]}
+      - {m: 64, n: 256, warps: 8, stages: 4, panels: [1, 2], serves: *float8}
   cdna3:
     source: aiter_tiles
     tuned_options: {waves_per_eu: [0, 1, 2, 4], kpack: [1, 2], matrix_instr_nonkdim: [16, 32]}
     entries:
-      - {m: 16, n: 32, warps: 2, stages: 2, swap: true, max_rows: 16, split_fill: 4, options: &cdna3 {matrix_instr_nonkdim: 16, kpack: 2}}
+      - {m: 16, n: 32, warps: 2, stages: 2, swap: true, max_rows: 16, split_fill: 4,
+         options: &cdna3 {matrix_instr_nonkdim: 16, kpack: 2, waves_per_eu: 2}}
       - {m: 64, n: 64, warps: 4, stages: 2, max_rows: 128, split_fill: 2, options: *cdna3}
-      - {m: 128, n: 128, warps: 8, stages: 2, min_fill: 1, options: *cdna3, serves: [float8]}
-      - {m: 128, n: 64, warps: 4, stages: 2, split_fill: 2, options: *cdna3, serves: [float8]}
+      - {m: 128, n: 128, warps: 8, stages: 2, min_fill: 1, options: *cdna3, serves: *float8}
+      - {m: 128, n: 64, warps: 4, stages: 2, split_fill: 2, options: *cdna3, serves: *float8}
       - {m: 128, n: 128, k: 64, warps: 8, stages: 2, options: *cdna3, serves: [other]}
+      - {m: 64, n: 256, warps: 8, stages: 2, panels: [1, 2], options: *cdna3, serves: *float8}
   cdna4:
     source: aiter_tiles
     tuned_options: {waves_per_eu: [0, 1, 2, 4], matrix_instr_nonkdim: [16, 32]}
     entries:
-      - {m: 16, n: 32, warps: 2, stages: 3, swap: true, max_rows: 16, split_fill: 4, options: &cdna4 {matrix_instr_nonkdim: 16}, serves: &all [float8, scaled, other]}
-      - {m: 32, n: 64, warps: 4, stages: 3, swap: true, max_rows: 32, split_fill: 2, options: *cdna4, serves: *all}
-      - {m: 64, n: 64, warps: 4, stages: 3, max_rows: 256, split_fill: 2, options: *cdna4, serves: *all}
-      - {m: 128, n: 256, warps: 8, stages: 2, panels: [1, 2], min_fill: 1, options: *cdna4, serves: [float8]}
+      - {m: 16, n: 32, warps: 2, stages: 3, swap: true, max_rows: 16, split_fill: 4, serves: *every,
+         options: &cdna4 {matrix_instr_nonkdim: 16, waves_per_eu: 2}}
+      - {m: 32, n: 64, warps: 4, stages: 3, swap: true, max_rows: 32, split_fill: 2, options: *cdna4, serves: *every}
+      - {m: 64, n: 64, warps: 4, stages: 3, max_rows: 256, split_fill: 2, options: *cdna4, serves: *every}
+      - {m: 128, n: 256, warps: 8, stages: 2, panels: [1, 2], min_fill: 1, options: *cdna4, serves: *float8}
       - {m: 128, n: 128, warps: 8, stages: 2, split_fill: 1, options: *cdna4, serves: [float8, scaled]}
       - {m: 128, n: 128, k: 64, warps: 8, stages: 2, options: *cdna4, serves: [other]}
+      - {m: 64, n: 256, warps: 8, stages: 2, panels: [1, 2], options: *cdna4, serves: *float8}
   rdna4:
     source: aiter_tiles
     tuned_options: {waves_per_eu: [0, 2, 4, 8]}
     entries:
       - {m: 16, n: 64, warps: 4, stages: 2, swap: true, max_rows: 32, split_fill: 4}
-      - {m: 128, n: 64, warps: 8, stages: 2, min_fill: 1, serves: [float8]}
+      - {m: 128, n: 64, warps: 8, stages: 2, min_fill: 1, options: {waves_per_eu: 2}, serves: *float8}
       - {m: 64, n: 64, k: 64, warps: 4, stages: 2, split_fill: 2}
 
 # A device is the card of its architecture with the longest of `names` in its own name. An architecture's first card

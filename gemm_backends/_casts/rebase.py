@@ -24,6 +24,7 @@ _TOP_ROWS = 16
 _WEIGHT_TILE, _SLABS = (16, 128), 8  # a CTA goes down this many tiles, and sums their columns
 _ROW_TILE = (4, 1024)
 _FEW_ROWS, _LONG_TILE = 1024, 4096  # up to this many rows each has a CTA
+LAB = {}
 _OFFSETS = tl.constexpr(128)  # in one load
 
 
@@ -275,7 +276,8 @@ def rebase_activations(
     flags, (rows, k) = torch.empty(len(target), dtype=torch.uint8, device=data.device), operand.data.shape
     tile, warps = _ROW_TILE, 8
     if ends is not None or rows <= _FEW_ROWS:
-        tile, warps = ((1, _LONG_TILE), 8) if k > _LONG_TILE // 2 else ((1, _LONG_TILE // 2), 4)
+        tile, warps = ((1, _LONG_TILE), 8) if rows <= _FEW_ROWS else ((1, 512), 1)
+    tile, warps = LAB.get("t", (tile, warps))
     stack = (None, None) if ends is None else (len(ends), norms.stride(0))
     activations_kernel[(ceil_div(rows, tile[0]),)](
         *(as_bits(data), as_bits(scale), as_bits(target), shared, flags, norms, ends, *stack, *_walk(operand)),

@@ -1,6 +1,5 @@
 """`gemm-backends tune`."""
 
-import itertools
 from typing import Annotated, Any
 
 import typer
@@ -9,12 +8,10 @@ from gemm_backends._cli import options
 from gemm_backends._cli.info import environment, print_environment
 from gemm_backends._cli.output import as_json, number, print_table, shape_text, with_progress
 from gemm_backends._engine import tuning
-from gemm_backends._formats.blocks import RECIPES
 from gemm_backends._runtime.probe import resolve
 from gemm_backends._spec.errors import printable
-from gemm_backends._tools.bench.bounds import check_fits, check_layer_fits
-from gemm_backends._tools.tune import Tuned
-from gemm_backends._tools.tune import tune as tune_shapes
+from gemm_backends._tools.tune import Tuned, list_jobs, run_jobs
+from gemm_backends._tools.tune_model import ROWS
 
 
 def tune(
@@ -22,6 +19,8 @@ def tune(
     groups: options.Groups = None,
     moe: options.Layers = None,
     gate: options.Gate = None,
+    model: Annotated[str | None, typer.Option(metavar="FOLDER", help="A checkpoint, for its layers.")] = None,
+    rows: Annotated[list[int] | None, typer.Option(min=1, help=f"Tokens, for --model. Default: {ROWS}.")] = None,
     recipe: options.Recipes = None,
     precision: options.Precision = "high",
     input_dtype: options.WideType = "bfloat16",
@@ -32,23 +31,17 @@ def tune(
 ) -> None:
     """Time every way to run these products, and keep the winners. The exit status is 1 if a candidate was wrong."""
     real = resolve(device)
-    if not (shape or moe):
-        raise ValueError("there is nothing to tune; wanted a --shape or a --moe")
+    if not (shape or moe) and model is None:
+        raise ValueError("there is nothing to tune; wanted a --shape, a --moe or a --model")
+    if rows and model is None:
+        raise ValueError("--rows is given but no --model; wanted both, or no --rows")
     options.check_groups(groups, shape)
     if gate and not moe:
         raise ValueError(f"--gate is {gate} but no --moe is given; wanted both, or no --gate")
-    jobs: list[dict[str, Any]] = []
-    for size in dict.fromkeys(map(options.parse_size, shape or ())):
-        check_fits(size, real, groups or 1)
-        jobs.append({"shapes": [size], "groups": groups})
-    for layer in dict.fromkeys(map(options.parse_layer, moe or ())):
-        check_layer_fits(layer, real)
-        jobs.append({"moe": [layer], "gate": gate or "silu"})
-    cases = list(itertools.product(jobs, dict.fromkeys(recipe or RECIPES)))
-    how: dict[str, Any] = {"precision": precision, "bias": bias, "input_dtype": input_dtype, "out_dtype": out_dtype}
+    sizes, layers = list(map(options.parse_size, shape or ())), list(map(options.parse_layer, moe or ()))
+    jobs = list_jobs(sizes, recipe or None, bias, groups, layers, gate or "silu", model, rows or None)
     with options.fitting_in_memory():
-        found = (tune_shapes(**job, recipes=name, device=real, **how) for job, name in with_progress(cases, "Tuning"))
-        results = list(itertools.chain.from_iterable(found))
+        results = run_jobs(jobs, real, precision, input_dtype, out_dtype, lambda each: with_progress(each, "Tuning"))
     if json:
         print(as_json(environment(real) | {"file": str(tuning.file_path()), "results": results}))
     else:

@@ -2,7 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ from gemm_backends._tools.bench.bounds import check_fits, check_layer_fits
 from gemm_backends._tools.bench.layers import LayerSize, random_tokens
 from gemm_backends._tools.bench.suites import Groups, spans
 from gemm_backends._tools.tune_gemm import tune_gemm
+from gemm_backends._tools.tune_model import ROWS, Job, model_jobs
 
 
 @dataclass(frozen=True)
@@ -58,14 +60,30 @@ def tune(
     groups: int | None = None,
     moe: Iterable[Sequence[int]] = (),
     gate: str = "silu",
+    model: str | os.PathLike[str] | None = None,
+    rows: Iterable[int] | None = None,
 ) -> list[Tuned]:
     """Times the backends and their algorithms at each (m, n, k), with prepared weights, after checking their results.
 
     The winners go into the tuning file, and serve this process and later ones. `recipes` is by default the FP8 ones.
     `input_dtype` is that of `linear`'s input and of any bias, and by default of the output. With `groups` the shapes
     are those of `grouped_matmul`. `moe` lists expert layers with this `gate`, each as (tokens, top_k, experts, hidden,
-    intermediate).
+    intermediate). `model` is a checkpoint, whose layers are tuned for each count of tokens in `rows`.
     """
+    jobs = list_jobs(shapes, recipes, bias, groups, moe, gate, model, rows)
+    return run_jobs(jobs, device, precision, input_dtype, out_dtype)
+
+
+def list_jobs(
+    shapes: Iterable[Sequence[int]],
+    recipes: str | Iterable[str] | None,
+    bias: bool,
+    groups: int | None,
+    moe: Iterable[Sequence[int]],
+    gate: str,
+    model: str | os.PathLike[str] | None,
+    rows: Iterable[int] | None,
+) -> list[Job]:
     sizes = [(m, n, k) for m, n, k in (_checked_sizes("shape", shape, "m", "n", "k") for shape in shapes)]
     layers = [LayerSize(*_checked_sizes("layer", layer, *LayerSize._fields)) for layer in moe]
     names = list(RECIPES) if recipes is None else [recipes] if isinstance(recipes, str) else list(recipes)
@@ -74,22 +92,44 @@ def tune(
             raise ValueError(f"a recipe is {name!r}; wanted one of {list(ALL_RECIPES)}")
     if groups is not None and not (_is_size(groups) and sizes):
         raise ValueError(f"groups is {groups!r}; wanted None, or a positive integer and shapes")
-    options = checked_options(gate, "auto", precision, None)
+    counts = ROWS if rows is None else list(rows) if isinstance(rows, Iterable) else []
+    if rows is not None and not (model is not None and counts and all(map(_is_size, counts))):
+        raise ValueError(f"rows is {rows!r}; wanted None, or a list of positive integers and a model")
+    checked_options(gate, "auto", "high", None)
+    jobs = [Job(size, name, bias, groups=groups) for size in sizes for name in names]
+    jobs += [Job(layer, name, bias, gate) for layer in layers for name in names]
+    if model is not None and names:
+        jobs += model_jobs(model, list(map(operator.index, counts)), None if recipes is None else names)
+    return list(dict.fromkeys(jobs))
+
+
+def run_jobs(
+    jobs: list[Job],
+    device: torch.device | str | int | None,
+    precision: str,
+    input_dtype: torch.dtype,
+    out_dtype: torch.dtype | None,
+    watched: Callable[[list[Job]], Iterable[Job]] = iter,
+) -> list[Tuned]:
+    """Checks them all before it times one."""
+    options = checked_options("silu", "auto", precision, None)
     check_dtype("input_dtype", input_dtype, WIDE_DTYPES)
     check_dtype("out_dtype", out_dtype or input_dtype, WIDE_DTYPES)
     real = resolve(device)
     if vendor.capturing(real):
         raise RuntimeError("tune was called during a graph capture; wanted it before")
-    for size in sizes:
-        check_fits(size, real, groups or 1)
-    for layer in layers:
-        check_layer_fits(layer, real)
+    for job in jobs:
+        if isinstance(job.size, LayerSize):
+            check_layer_fits(job.size, real)
+        else:
+            check_fits(job.size, real, job.groups or 1)
     tuning.check_writable()
-    cases = [_Case(name, real, options, input_dtype, out_dtype or input_dtype, bias) for name in dict.fromkeys(names)]
-    jobs = [_tune_product(size, groups, case) for size in dict.fromkeys(sizes) for case in cases]
-    jobs += [_tune_layer(layer, case) for layer in dict.fromkeys(layers) for case in cases]
+    found: list[Tuned] = []
     with vendor.selected(real), torch.no_grad():
-        return [found for job in jobs for found in job]
+        for size, recipe, bias, gate, groups in watched(jobs):
+            case = _Case(recipe, real, options._replace(gate=gate), input_dtype, out_dtype or input_dtype, bias)  # type: ignore[arg-type]
+            found += _tune_layer(size, case) if isinstance(size, LayerSize) else _tune_product(size, groups, case)
+    return found
 
 
 def _is_size(size: object) -> bool:

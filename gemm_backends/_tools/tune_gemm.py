@@ -27,6 +27,7 @@ _Result = TypeVar("_Result")
 Inputs = Sequence[tuple[Tensor | ScaledTensor, ScaledTensor]]  # sets of activations and weights
 
 _HOPELESS = 4.0  # times the default's predicted time
+_WORTH_COMPILING = 1.25  # the same for other Triton tiles, which take seconds each, where predictions are fitted
 _WORTH_IT = 0.98  # of the default's measured time; any less of a gain may be noise
 _ROUNDS = 5
 _GATE_GAIN = 4  # the most by which a gate magnifies a row's error
@@ -101,6 +102,12 @@ def _candidates(default: Plan, product: Gemm) -> Iterator[Plan]:
         if plan.seconds > _HOPELESS * default.seconds:
             continue
         yield plan
+        if (
+            plan.backend == "triton"
+            and product.device.is_measured
+            and plan.seconds > _WORTH_COMPILING * default.seconds
+        ):
+            continue
         choices = getattr(backends[plan.backend], "choices", None)
         for choice in choices(plan.route, plan.adapted, product.device)[1:] if choices else ():
             yield dataclasses.replace(plan, route=dataclasses.replace(plan.route, choice=choice))

@@ -6,7 +6,6 @@ Prints a line of JSON for each kernel.
 """
 
 import json
-import re
 import sys
 
 import torch
@@ -25,20 +24,10 @@ from gemm_backends.backends import Matrix
 from gemm_backends.backends._lt import rescale
 from gemm_backends.backends._triton import gemm, tiles
 from gemm_backends.backends._widen import widen
-from support import dry_gpu
+from support import dry_gpu, machine_code
 from support.four_bit import four_bit
 from support.moe import quantisation, route
 from support.oracle import BLOCKS, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, E8M0, RECIPES, grid
-
-MATRIX_INSTRUCTION = re.compile(r"\b(?:v_mfma|v_wmma|mma\.sync|wgmma\.mma_async|tcgen05\.mma)[\w.:]*")
-
-
-def shared_pairs(ptx):
-    """FP8 pairs that are the low half of a word and are also read as integers, for which ptxas leaves garbage."""
-    pairs = set(re.findall(r"cvt\.rn\.satfinite\.e\dm\dx2\.\w+\s+(%rs\d+)", ptx))
-    packed = set(re.findall(r"mov\.b32\s+%r\d+,\s*\{(%rs\d+),\s*%rs\d+\}", ptx))
-    others = re.findall(r"(?:cvt\.[us]\d+\.[us]\d+|sh[lr]\.\w+|and\.\w+|x?or\.\w+|st\.\S+)\s[^,;]*,([^;]*);", ptx)
-    return len(pairs & packed & set(re.findall(r"%rs\d+", " ".join(others))))
 
 
 def main(architecture, *wanted):
@@ -48,12 +37,7 @@ def main(architecture, *wanted):
         if case in wanted or not wanted:
             call()
         for launch in (launch for launch in launches if not launch.in_check):
-            kernel = launch.compile()
-            assembly = kernel.asm["ptx" if architecture.startswith("sm_") else "amdgcn"]
-            report = {"case": case, "kernel": launch.kernel, "shared": kernel.metadata.shared}
-            report["shared pairs"] = shared_pairs(assembly)
-            report["threads"] = kernel.metadata.num_warps * kernel.metadata.target.warp_size
-            print(json.dumps(report | {"instructions": sorted(set(MATRIX_INSTRUCTION.findall(assembly)))}), flush=True)
+            print(json.dumps({"case": case} | machine_code.report(launch)), flush=True)
 
 
 def cases(device):

@@ -107,10 +107,10 @@ class Tile:
     unroll: Annotated[int, _one_of((1, 2, 4))] = 1  # dots in each stage
     panels: tuple[Halves, Halves] = (1, 1)  # of its M and N, with an accumulator for each pair
     swap: bool = False  # compute the transpose, which puts the weight on the MMA's wide side
+    scales_ahead: bool = False  # they wait in registers for a step, and not in the stages of shared memory
     options: dict[CompilerOption, Natural] = field(default_factory=dict)
     max_rows: Count | None = None  # of the product, or of a likely group
     grouped: bool | None = None  # only for such products, or only for the others
-    quantising: bool = False  # only for a quantised output
     min_fill: Fill = 0  # tiles for each SM
     split_fill: Fill = 0  # K is split while there are at most this many CTAs for each SM
 

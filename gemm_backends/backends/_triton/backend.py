@@ -29,7 +29,11 @@ class TritonBackend:
 
         def route(name: str, use: Portable, **terms: Any) -> Route:
             if problem.kind != "grouped_k":
-                terms = {"outputs": ANY_OUTPUT_AND_BIAS, "accumulates": WIDE_DTYPES, "gates": name != "cautious"} | terms
+                terms = {
+                    "outputs": ANY_OUTPUT_AND_BIAS,
+                    "accumulates": WIDE_DTYPES,
+                    "gates": name != "cautious",
+                } | terms
             if name not in ("large", "cautious"):
                 terms = {"gathers": True, "group_biases": True, "quantises_out": use.holds_out_blocks} | terms
             takes = ("offsets", "rows", "out_scale", *["norms"] * (use.redo is not None))
@@ -132,7 +136,8 @@ def _work(problem: Problem, tile: tiles.GemmTiles, device: Device, large: bool) 
     moved_bytes *= idle**cost.idle_memory * steps**cost.short_steps_memory
     if tile.dot in ("float8", "scaled"):
         return 0.0, flops, moved_bytes
-    return flops * getattr(cost, tile.dot), 0.0, moved_bytes
+    # Codes are widened by way of float16, which slows a product that only streams them as much as any other.
+    return flops * getattr(cost, tile.dot), 0.0, moved_bytes * cost.float16
 
 
 def _packed_work(problem: Problem, tile: tiles.GemmTiles, device: Device) -> tuple[float, float, float]:

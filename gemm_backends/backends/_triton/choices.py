@@ -15,8 +15,8 @@ _FEW_ROWS, _HEIGHT_RATIO = 128, 4
 
 def numbers(tile: GemmTiles) -> tuple[int, ...]:
     """The compiler's options come last, in the order of their names."""
-    shape = (tile.m, tile.n, tile.k, tile.warps, tile.stages, tile.splits, tile.unroll, *tile.panels, int(tile.swap))
-    return (*shape, *(value for _, value in tile.options))
+    shape = (tile.m, tile.n, tile.k, tile.warps, tile.stages, tile.splits, tile.unroll, *tile.panels)
+    return (*shape, int(tile.swap), int(tile.scales_ahead), *(value for _, value in tile.options))
 
 
 def alternatives(problem: Problem, default: GemmTiles, device: Device) -> dict[tuple[int, ...], GemmTiles]:

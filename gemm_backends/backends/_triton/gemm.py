@@ -23,6 +23,7 @@ from gemm_backends.backends._triton.mainloop import accumulate, panel
 from gemm_backends.backends._triton.tiles import FEW_OFFSETS, MANY_OFFSETS, GemmTiles
 
 _FLAGS_PER_LOAD = tl.constexpr(8192)
+_MASKED_ROWS = 64  # a taller tile has no registers to spare for its masks
 _SHORT_OFFSETS = 2**30  # below this 32 bits hold every offset, with room for the steps that are loaded ahead
 
 
@@ -30,15 +31,13 @@ class Form(NamedTuple):
     """What the kernel knows of an operand when it is compiled."""
 
     right: bool  # it is the dot's second operand
+    masked: bool  # rows past its end are not loaded. Otherwise they repeat the last, which takes fewer instructions
     block_k: int
     shared: bool  # a panel's rows have the same scales
     in_loop: bool  # its scales meet each dot, and not the finished accumulator
     mantissa: int
     fnuz: bool
     hardware: bool
-    edge: str
-    even: bool
-    stride: int
 
 
 @triton.jit
@@ -123,38 +122,38 @@ def gemm_kernel(
     COLUMNS: tl.constexpr = TILE_N // PANELS_N
     HALVES: tl.constexpr = GATE is not None and PANELS_N == 2
     PAIRED: tl.constexpr = GATE is not None and PANELS_N == 1
-    first_tile, first_row, across, group = tl.program_id(0), 0, tiles_along(n, TILE_N), None
-    first_step, last_step = 0, tiles_along(k, TILE_K * UNROLL)
+    across, first_step, last_step = tiles_along(n, TILE_N), 0, tiles_along(k, TILE_K * UNROLL)
     if out_split_stride is not None:
         share = tiles_along(last_step, tl.num_programs(1))
         first_step = tl.program_id(1) * share
         last_step = tl.minimum(first_step + share, last_step)
         out += tl.program_id(1).to(tl.int64) * out_split_stride
-    if ends is not None:
-        group, first_row, m, first_tile = find_group(ends, groups, m, across, TILE_M, OFFSETS_PER_LOAD)
-        own, last_step = tl.minimum(group, groups - 1).to(tl.int64), tl.where(group < groups, last_step, 0)
-        b, b_scale = b + own * b_group_stride, b_scale + own * b_scale_group_stride
-        if bias is not None:
-            bias += own * bias_group_stride
-    down = tl.where(m > first_row, tiles_along(m - first_row, TILE_M), 0)
-    if first_tile >= down * across:
-        return
-    if flags is not None and ends is None:
-        if not _any_flag(flags, flag_count):
-            return
+    busy = 1 if ends is None else tl.minimum(groups + 1, m)  # as in `Problem.most_m_tiles`
+    turns = tiles_along((busy + (m - busy) // TILE_M) * across - tl.program_id(0), tl.num_programs(0))
+    if flags is not None:
+        turns = tl.where(_any_flag(flags, flag_count), turns, 0)
 
-    for turn in range(1 if ONE_TILE else tiles_along(down * across - first_tile, tl.num_programs(0))):
-        i, j = swizzle(first_tile + turn * tl.num_programs(0), down, across, 8)
+    for turn in range(1 if ONE_TILE else turns):
+        place, first_row, end, group = tl.program_id(0) + turn * tl.num_programs(0), 0, m, None
+        weight, weight_scale, own_bias, steps = b, b_scale, bias, last_step
+        if ends is not None:
+            group, first_row, end, place = find_group(place, ends, groups, m, across, TILE_M, OFFSETS_PER_LOAD)
+            own, steps = tl.minimum(group, groups - 1).to(tl.int64), tl.where(group < groups, last_step, 0)
+            weight, weight_scale = b + own * b_group_stride, b_scale + own * b_scale_group_stride
+            if bias is not None:
+                own_bias = bias + own * bias_group_stride
+        down = tl.where(end > first_row, tiles_along(end - first_row, TILE_M), 0)
+        wanted = True if ends is None else place < down * across
+        i, j = swizzle(tl.where(wanted, place, 0), tl.maximum(down, 1), across, 8)
         top, left = (first_row + i.to(INDEX) * TILE_M).to(INDEX), j.to(INDEX) * (COLUMNS if HALVES else TILE_N)
-        wanted = True
         if FLAGS_ROWS:
             rows = top + tl.arange(0, TILE_M)
-            wanted = tl.max(tl.load(flags + rows, rows < m, other=0)) != 0
+            wanted &= tl.max(tl.load(flags + rows, rows < end, other=0)) != 0
         if wanted:
             tokens, weights = (), ()
             for p in tl.static_range(PANELS_M):
                 tokens += (
-                    panel(top + p * ROWS, m, picks, a_row_stride, a_block_rows, a_scale_row_stride, ROWS, A_FORM),
+                    panel(top + p * ROWS, end, picks, a_row_stride, a_block_rows, a_scale_row_stride, ROWS, A_FORM),
                 )
             for q in tl.static_range(PANELS_N):
                 first, count = left + q * (n // 2 if HALVES else COLUMNS), n // 2 if HALVES and q == 0 else n
@@ -164,8 +163,8 @@ def gemm_kernel(
                 )
             sums = accumulate(
                 a, a_k_stride, a_scale, a_scale_k_stride, tokens, A_FORM,
-                b, b_k_stride, b_scale, b_scale_k_stride, weights, B_FORM,
-                first_step, last_step, k, TILE_K, UNROLL, DOT, FLOAT32_DOT, ACC_MODE, AHEAD, SCALE_STAGES,
+                weight, b_k_stride, weight_scale, b_scale_k_stride, weights, B_FORM,
+                first_step, steps, k, TILE_K, UNROLL, DOT, FLOAT32_DOT, ACC_MODE, AHEAD, SCALE_STAGES,
             )  # fmt: skip
 
             for p in tl.static_range(PANELS_M):
@@ -174,12 +173,12 @@ def gemm_kernel(
                     acc = tl.trans(sums[p * PANELS_N + q]) if A_FORM.right else sums[p * PANELS_N + q]
                     if not B_FORM.in_loop or (a_scale is not None and not A_FORM.in_loop):
                         of_tokens = _last_scale(a_scale, tokens[p], A_FORM)
-                        acc = scale_total(acc, of_tokens, _last_scale(b_scale, weights[q], B_FORM))
+                        acc = scale_total(acc, of_tokens, _last_scale(weight_scale, weights[q], B_FORM))
                     parts += (acc,)
                 for q in tl.static_range(1 if HALVES else PANELS_N):
                     fused_epilogue(
-                        parts[q], top.to(tl.int64) + p * ROWS, m, left.to(tl.int64) + q * COLUMNS, n, out, out_m_stride,
-                        out_n_stride, bias, bias_stride, group, groups, out_scale, out_scale_m_stride,
+                        parts[q], top.to(tl.int64) + p * ROWS, end, left.to(tl.int64) + q * COLUMNS, n, out,
+                        out_m_stride, out_n_stride, own_bias, bias_stride, group, groups, out_scale, out_scale_m_stride,
                         out_scale_n_stride, GAIN, GATE, OUT_FORMAT, ACCUMULATE, parts[1] if HALVES else None,
                     )  # fmt: skip
 
@@ -192,13 +191,10 @@ def bind(problem: Problem, tile: GemmTiles, device: Device, flags_rows: bool = F
     """
     a, b, epilogue, groups = problem.a, problem.b, problem.epilogue, problem.groups
     assert b.scale is not None
-    mode, rows = tiles.accumulation_mode(problem, tile, device), tile.panel[0]
-    a_cuts, b_cuts = tiles.cuts_k(a), tiles.cuts_k(b)
-    every_dot = mode in ("scaled", "hardware")
-    a_in_loop = a.scale is not None and (every_dot or a_cuts)
-    b_in_loop = b_cuts or mode == "hardware" or (every_dot and not a_cuts)
-    a_is_whole, b_shared = _is_one_row(a), tiles.shares_weight_scales(problem, tile)
-    a_shared = a_is_whole if problem.gathers or groups else scale_walk(a, rows).shared  # such a tile starts anywhere
+    mode = tiles.accumulation_mode(problem, tile, device)
+    forms = _forms(problem, tile, mode, device)
+    has_byte_scales = any(side.has_e8m0_scales and form.in_loop for side, form in zip((a, b), forms, strict=True))
+    ahead = mode == "scaled" and (tile.scales_ahead or has_byte_scales)
     numbers = (
         *(problem.m, problem.n, problem.k, groups, *_strides(a), *_strides(b)),
         *((b.data.group_stride, b.scale.group_stride) if groups else (None, None)),
@@ -206,17 +202,12 @@ def bind(problem: Problem, tile: GemmTiles, device: Device, flags_rows: bool = F
         problem.out.group_stride if tile.splits > 1 else None,
         *(*problem.out.strides, *(epilogue.out_scale.strides if epilogue.out_scale else (None, None))),
     )
-    forms = (
-        Form(right, scale_walk(side, 1).block_k, shared and mode != "hardware", in_loop, *codec, "mask" if "M" in tile.lab or side.data.strides[1] != 1 or (side is a and "R" not in tile.lab and (tile.swap or "m" in tile.lab)) else "repeat", "e" in tile.lab, 0 if "o" in tile.lab else 7)
-        for side, right, shared, in_loop in ((a, tile.swap, a_shared, a_in_loop), (b, not tile.swap, b_shared, b_in_loop))
-        for codec in [codec_of(side.data.dtype, device)]
-    )
     spans = (problem.m, problem.k, *(_span(each) for side in (a, b) for each in (side.data, side.scale) if each))
     constants = (
         *(*forms, tile.m, tile.n, tile.k, *tile.panels, tile.unroll),
         None if tile.dot in ("float8", "scaled") else getattr(tl, tile.dot),
         "ieee" if problem.precision == "exact" or tile.dot != "float32" else device.facts.float32_dot,
-        *(mode, mode == "scaled" and tile.scales == "ahead", tile.stages if every_dot and tile.scales == "staged" else None),
+        *(mode, ahead, tile.stages if mode in ("scaled", "hardware") and not ahead else None),
         tl.int32 if max(spans) < _SHORT_OFFSETS else tl.int64,
         *(problem.gain, problem.accumulate, epilogue.gate, out_format_of(problem, device)),
     )
@@ -237,16 +228,35 @@ def bind(problem: Problem, tile: GemmTiles, device: Device, flags_rows: bool = F
         out_scale: Any = None,
     ) -> None:
         most = device.facts.max_grid_warps // tile.warps if flags is None else device.multiprocessors
-        programs = tile_count if groups else min(tile_count, most)
+        programs = min(tile_count, most)
         a, b = (a, b) if keeps_type else (as_bits(a), as_bits(b))
         gemm_kernel[programs, tile.splits](
             *(a, _bits(a_scale), b, as_bits(b_scale), bias, as_bits(out), _bits(out_scale), offsets, rows, flags),
             *(0 if flags is None else len(flags), *numbers, *constants),
-            *(bool(groups) or (flags is None and programs == tile_count), *last),
+            *(flags is None and programs == tile_count, *last),
             **options,
         )
 
     return launch
+
+
+def _forms(problem: Problem, tile: GemmTiles, mode: str, device: Device) -> tuple[Form, Form]:
+    a, b, in_hardware = problem.a, problem.b, mode == "hardware"
+    # A group's tiles start at any row, and are often part empty.
+    scattered = problem.gathers or problem.groups is not None
+    a_shared = _is_one_row(a) if scattered else scale_walk(a, tile.panel[0]).shared
+    a_in_loop = a.scale is not None and (in_hardware or mode == "scaled" or tiles.cuts_k(a))
+    b_in_loop = in_hardware or tiles.cuts_k(b) or (mode == "scaled" and not tiles.cuts_k(a))
+
+    def form(side: Operand, right: bool, sparse: bool, shared: bool, in_loop: bool) -> Form:
+        masked = sparse or side.data.strides[1] != 1  # repeating rows would hide that they are neighbours
+        how = (right, masked, scale_walk(side, 1).block_k, shared and not in_hardware, in_loop)
+        return Form(*how, *codec_of(side.data.dtype, device))
+
+    return (
+        form(a, tile.swap, tile.swap or (scattered and tile.m <= _MASKED_ROWS), a_shared, a_in_loop),
+        form(b, not tile.swap, False, tiles.shares_weight_scales(problem, tile), b_in_loop),
+    )
 
 
 def _bits(tensor: Tensor | None) -> Tensor | None:
@@ -254,7 +264,9 @@ def _bits(tensor: Tensor | None) -> Tensor | None:
 
 
 def _span(matrix: Matrix) -> int:
-    return max(matrix.shape[0], sum(length * stride for length, stride in zip(matrix.shape, matrix.strides, strict=True)))
+    return max(
+        matrix.shape[0], sum(length * stride for length, stride in zip(matrix.shape, matrix.strides, strict=True))
+    )
 
 
 def _is_one_row(operand: Operand) -> bool:
@@ -265,4 +277,8 @@ def _is_one_row(operand: Operand) -> bool:
 def _strides(operand: Operand) -> tuple[int, ...]:
     """Those of its codes, the rows of a block, and the strides of its scales."""
     walk = scale_walk(operand, 1)
-    return *operand.data.strides, *((1, 0) if _is_one_row(operand) else (walk.block_rows, walk.row_stride)), walk.k_stride
+    return (
+        *operand.data.strides,
+        *((1, 0) if _is_one_row(operand) else (walk.block_rows, walk.row_stride)),
+        walk.k_stride,
+    )

@@ -149,8 +149,7 @@ def bind(problem: Problem, tile: GemmTiles, device: Device) -> Callable[..., Non
             out,
             offsets,
             *numbers,
-            num_warps=tile.warps,
-            num_stages=tile.stages,
+            **tile.launch_options,
         )
 
     return launch

@@ -12,7 +12,6 @@ import triton.language as tl
 from torch import Tensor
 
 from gemm_backends._casts.codec import codec_of, decode, scale_value
-from gemm_backends._casts.finish_triton import format_constants
 from gemm_backends._casts.grid import span, tiles_along, times_per_unit
 from gemm_backends._casts.unpack_triton import block_scale_value, nibble_values
 from gemm_backends._formats.blocks import ceil_div, unit
@@ -23,7 +22,7 @@ from gemm_backends._spec.problem import Matrix, Operand, Problem
 from gemm_backends._spec.scale_walk import scale_walk
 from gemm_backends.backends._accumulator import promoted, scale_total, swizzle
 from gemm_backends.backends._triton import packed_tiles
-from gemm_backends.backends._triton.fusion import fused_epilogue, source_rows
+from gemm_backends.backends._triton.fusion import fused_epilogue, out_format_of, source_rows
 from gemm_backends.backends._triton.groups import find_group
 from gemm_backends.backends._triton.tiles import FEW_OFFSETS, MANY_OFFSETS, GemmTiles
 
@@ -137,7 +136,7 @@ def packed_gemm_kernel(
     B_ELEMENT: tl.constexpr = tl.constexpr(B_FORM[0])
     group = None
     if ends is not None:
-        group, first_row, m, tile = find_group(ends, groups, m, across, TILE_M, OFFSETS_PER_LOAD)
+        group, first_row, m, tile = find_group(tile, ends, groups, m, across, TILE_M, OFFSETS_PER_LOAD)
         own, steps = tl.minimum(group, groups - 1).to(tl.int64), tl.where(group < groups, steps, 0)
         b, b_scale = b + own * b_group_stride, b_scale + own * b_scale_group_stride
         if b_factor is not None:
@@ -196,7 +195,7 @@ def packed_gemm_kernel(
 def bind(problem: Problem, tile: GemmTiles, device: Device) -> Callable[..., None]:
     a, b, epilogue, groups = problem.a, problem.b, problem.epilogue, problem.groups
     assert b.scale is not None
-    walk, folds, form = scale_walk(a, 1), packed_tiles.folds_scales(a), epilogue.out_format
+    walk, folds = scale_walk(a, 1), packed_tiles.folds_scales(a)
     a_items, b_items = a.data.in_items(), b.data.in_items()
     a_scales = (1, 0) if walk.block_rows >= a.data.shape[0] else (walk.block_rows, walk.row_stride)
     a_factor_stride = _row_stride(a.global_scale) if a.is_packed else a_scales[1]
@@ -212,7 +211,7 @@ def bind(problem: Problem, tile: GemmTiles, device: Device) -> Callable[..., Non
         *(_form(a, tile, device), _form(b, tile, device), tile.m, tile.n, tile.k),
         None if tile.dot == "scaled" else getattr(tl, tile.dot),
         *(packed_tiles.terms(problem, tile.dot), problem.precision == "exact", problem.gain, epilogue.gate),
-        form and (*form.block, *format_constants(form, device)),
+        out_format_of(problem, device),
         FEW_OFFSETS if (groups or 0) <= FEW_OFFSETS else MANY_OFFSETS,
     )
     grid = (problem.most_m_tiles(tile.m) * ceil_div(problem.n, tile.n),)

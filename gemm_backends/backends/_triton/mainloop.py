@@ -39,15 +39,11 @@ def panel(
         scaled = first * 0 if FORM.shared else rows
     else:
         scaled = tl.minimum(first if FORM.shared else rows, count - 1).to(first.dtype)
-        if FORM.edge == "repeat":
+        if not FORM.masked:
             rows = tl.minimum(rows, count - 1).to(first.dtype)
-    starts = rows * row_stride
-    scaled = scaled // block_rows * scale_row_stride
-    if FORM.stride & 2:
-        starts = tl.maximum(starts, 0)
-    if FORM.stride & 4:
-        scaled = tl.maximum(scaled, 0)
-    return starts, inside, scaled
+    # Known to be positive, a 32-bit offset takes one register and not two.
+    starts = rows * row_stride if FORM.masked else tl.maximum(rows * row_stride, 0)
+    return starts, inside, tl.maximum(scaled // block_rows * scale_row_stride, 0)
 
 
 @triton.jit
@@ -70,20 +66,12 @@ def _load_codes(
     FORM: tl.constexpr,
 ) -> tl.tensor:
     along = _along_rows(tl.arange(0, TILE_K).to(start.dtype), not FORM.right)
-    if FORM.stride & 1:
-        places = data + (start + along) * k_stride + _along_rows(rows[0], FORM.right)
-    else:
-        places = data + start * k_stride + (along * k_stride + _along_rows(rows[0], FORM.right))
     inside = along < k - start
-    if FORM.edge == "mask":
+    if FORM.masked:
         inside &= _along_rows(rows[1], FORM.right)
-    if FORM.edge != "mask" and FORM.even:
-        codes = tl.load(places)
-    else:
-        codes = tl.load(places, inside, other=0.0)
-    if DOT is not None:
-        if codes.dtype == tl.uint8:
-            codes = decode(codes, DOT, FORM.mantissa, FORM.fnuz, FORM.hardware)
+    codes = tl.load(data + (start + along) * k_stride + _along_rows(rows[0], FORM.right), inside, other=0.0)
+    if codes.dtype == tl.uint8:
+        codes = decode(codes, DOT, FORM.mantissa, FORM.fnuz, FORM.hardware)
     return codes
 
 
@@ -131,8 +119,8 @@ def _add_dot(
     ACC_MODE: tl.constexpr,
 ) -> tl.tensor:
     if ACC_MODE == "hardware":
-        LEFT_TYPE: tl.constexpr = "e4m3" if LEFT.mantissa == 3 else "e5m2"
-        RIGHT_TYPE: tl.constexpr = "e4m3" if RIGHT.mantissa == 3 else "e5m2"
+        LEFT_TYPE: tl.constexpr = tl.constexpr("e4m3" if LEFT.mantissa == 3 else "e5m2")
+        RIGHT_TYPE: tl.constexpr = tl.constexpr("e4m3" if RIGHT.mantissa == 3 else "e5m2")
         acc = tl.dot_scaled(left, left_scale, LEFT_TYPE, right, right_scale, RIGHT_TYPE, acc)
     elif ACC_MODE == "folded":
         if LEFT.in_loop:
@@ -181,7 +169,8 @@ def accumulate(
 ) -> tl.tuple:
     """The accumulators, `a`'s panel by `b`'s, each transposed if `a` is the right operand. A step is UNROLL dots.
 
-    Scales come through the pipeline of the codes if its STAGES are given, or else are loaded a step AHEAD or in it.
+    Scales come through the pipeline of the codes if its STAGES are given. Else they can be loaded a step AHEAD, which
+    takes fewer registers, and serves single bytes too.
     """
     DOWN: tl.constexpr = len(a_panels)
     ACROSS: tl.constexpr = len(b_panels)

@@ -82,7 +82,9 @@ class Portable:
             a_block, b_block = (a_block[0], given.a.block[1]), given.b.block
         m, n = length_like(given.m, max(tile.m, a_block[0])), length_like(given.n, max(tile.n, b_block[0]))
         runs = given.out.groups and length_like(given.out.groups, 1)
-        k = length_like(given.k, max(tile.k * tile.unroll * tile.stages, a_block[1], b_block[1], 2 * RUN_MULTIPLE if runs else 0))
+        k = length_like(
+            given.k, max(tile.k * tile.unroll * tile.stages, a_block[1], b_block[1], 2 * RUN_MULTIPLE if runs else 0)
+        )
         if given.is_packed:  # whose kernel is given the count of bytes
             k = 2 * length_like(given.k // 2, k // 2)
         if (given.epilogue.out_scale or given.out).shape[1] == 1:  # with those strides, two columns would overlap

@@ -63,7 +63,9 @@ def sum_splits_kernel(
 
 def parts_of(problem: Problem, splits: int) -> Problem:
     """The plain product into a stack of shares."""
-    return replace(problem, out=Matrix.dense(torch.float32, (problem.m, problem.n)).stacked(splits), epilogue=Epilogue())
+    return replace(
+        problem, out=Matrix.dense(torch.float32, (problem.m, problem.n)).stacked(splits), epilogue=Epilogue()
+    )
 
 
 def bind(problem: Problem, tile: GemmTiles, device: Device) -> Callable[..., None]:

@@ -21,7 +21,7 @@ MX_BLOCK = 32
 SUM_TILE = (4, 128)  # of the kernel that adds the splits of K
 MOST_SPLITS = 16
 _LEAST_SPLIT_K = 512
-_SPARE_BYTES = 4096  # of shared memory, for barriers and scales
+_SPARE_BYTES = 3072  # of shared memory, for barriers and scales
 _LARGE_ROWS = 256  # `gemm_large` is for more
 _MIN_DOT_K = 16
 _MIN_FP8_DOT_K = 32
@@ -41,10 +41,9 @@ class GemmTiles:
     swap: bool
     panels: tuple[int, int] = (1, 1)
     unroll: int = 1
+    scales_ahead: bool = False
     splits: int = 1  # of K
     options: tuple[tuple[str, int], ...] = ()
-    lab: str = ""
-    scales: str = "ahead"
 
     @property
     def panel(self) -> tuple[int, int]:
@@ -85,12 +84,10 @@ def listed_tiles(problem: Problem, device: Device, roomy: bool = False) -> Itera
     for entry in device.limits.tiles[device.facts.tiles].entries:
         if entry.grouped not in (None, problem.groups is not None):
             continue
-        if entry.quantising and problem.epilogue.out_format is None:
-            continue
         # A weight that is converted goes first, where tensor cores can take it from registers.
         swap, options = entry.swap or problem.a.scale is None, tuple(sorted(entry.options.items()))
         tile = GemmTiles(entry.m, entry.n, min(k, entry.k), entry.warps, 0, dot, fold, swap, entry.panels, entry.unroll)
-        tile = replace(tile, options=options)
+        tile = replace(tile, scales_ahead=entry.scales_ahead, options=options)
         if problem.kind == "grouped_k":
             tile = replace(tile, panels=(1, 1), unroll=1)
         is_plain = dot == "float8" and not (roomy or problem.kind == "grouped_k" or scales_columns(problem, tile))
@@ -182,7 +179,9 @@ def holds_out_blocks(problem: Problem, tile: GemmTiles) -> bool:
     """Whether each block of a quantised output lies within one accumulator. A group's tiles start at any row."""
     if (form := problem.epilogue.out_format) is None:
         return False
-    rows, columns = SUM_TILE if tile.splits > 1 else (tile.panel[0], tile.n // 2 if problem.epilogue.gate else tile.panel[1])
+    rows, columns = (
+        SUM_TILE if tile.splits > 1 else (tile.panel[0], tile.n // 2 if problem.epilogue.gate else tile.panel[1])
+    )
     return unit(form.block, (rows if problem.groups is None else 1, columns)) == form.block
 
 
