@@ -35,7 +35,7 @@ READY := $(VENV)/.installed
 endif
 PYTEST = $(RUN) -m pytest -q -n $(JOBS) --maxprocesses 12 --dist loadgroup $(TEST_OPTIONS)
 
-.PHONY: run test test-old-triton test-native test-hipblaslt selftest lint lint-workflows check-install sanitize gpu-check benchmarks figures calibrate
+.PHONY: run test test-old-triton test-tiles test-native test-hipblaslt selftest lint lint-workflows check-install sanitize gpu-check benchmarks figures calibrate
 
 run: $(READY)
 	$(RUN) -m gemm_backends info
@@ -47,6 +47,10 @@ test: $(READY) build/torchtitan
 
 test-old-triton: $(READY) build/triton-$(OLD_TRITON)/triton
 	PYTHONPATH=$(CURDIR)/build/triton-$(OLD_TRITON) $(PYTEST) $(KERNEL_TESTS:%=tests/*/test_%.py) -k "$(OLD_TESTS)"
+
+# Compiles every Triton kernel, and every listed tile, for every architecture. About half an hour of one core.
+test-tiles: $(READY)
+	$(PYTEST) --thorough tests/backends/test_cross_compile.py
 
 # The gtest suite alone, with its output. `test` runs it too, if GoogleTest is installed.
 test-native: $(READY)

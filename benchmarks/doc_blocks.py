@@ -195,9 +195,20 @@ def deep_gemm(rows: Rows) -> Lines:
 
 
 def beside_bf16(heading: str, rows: Rows) -> Lines:
-    yield heading, "BF16", *RECIPES
-    yield from ((title, *(cell(row, column) for column in ("BF16", *RECIPES))) for title, row in rows.items())
-    yield "**x BF16**", "", *(mean_and_worst(speeds(rows, "BF16", recipe)) for recipe in RECIPES)
+    recipes = [recipe for recipe in RECIPES if any(recipe in row for row in rows.values())]
+    yield heading, "BF16", *recipes
+    yield from ((title, *(cell(row, column) for column in ("BF16", *recipes))) for title, row in rows.items())
+    yield "**x BF16**", "", *(mean_and_worst(speeds(rows, "BF16", recipe)) for recipe in recipes)
+
+
+@table_block
+def portable(rows: Rows) -> Lines:
+    return beside_bf16("M x N x K, in groups", rows)
+
+
+@table_block
+def portable_moe(rows: Rows) -> Lines:
+    return moe(rows)
 
 
 @table_block

@@ -41,6 +41,7 @@ MODULES = {
     "in_torchtitan": ("titan_training",),
     "host_time": ("host", "host_training", "first_calls"),
     "first_minute": ("new_counts", "empty_cache", "after_warmup"),
+    "portable": ("portable", "portable_moe"),
     "routes": ("routes", "sustained"),
     "models": ("converted_model", "converted_books", "training_example"),
     "convert": ("convert", "convert_layer"),

@@ -273,7 +273,7 @@ def rebase_activations(
 
     With the `ends` of groups of rows, `norms` are those of a stack.
     """
-    flags, (rows, k) = torch.empty(len(target), dtype=torch.uint8, device=data.device), operand.data.shape
+    flags, rows = torch.empty(len(target), dtype=torch.uint8, device=data.device), len(target)
     tile, warps = _ROW_TILE, 8
     if ends is not None or rows <= _FEW_ROWS:
         tile, warps = ((1, _LONG_TILE), 8) if rows <= _FEW_ROWS else ((1, 512), 1)

@@ -54,6 +54,7 @@ KINDS = {
     "experts' first decode": 0,
     "gated": 0,
     "grouped along K": 0,
+    "unaligned": 0,
     "decode": 1,
     "foreign": 2,
     "rebase": 2,
@@ -63,6 +64,27 @@ KINDS = {
     "nvfp4 prefill": 3,
     "float32": 4,
 }
+IN_MXFP8 = ("mxfp8", "grouped decode", "experts' first")
+BLOCK_SCALED = "block_scale|_scale_f32"
+
+
+def compiled(need, module, architecture, *cases):
+    """What the module reports of each kernel, all of which are within the architecture's limits."""
+    need(triton_version() >= (3, 6), "Triton 3.6 or later")
+    skip_unless_triton_knows(architecture)
+    kernels = [json.loads(line) for line in output_of(module, architecture, *cases).splitlines()]
+    shared_bytes = current_limits().architectures[architecture].shared_memory_kib * 1024
+    assert [kernel for kernel in kernels if kernel["shared"] > shared_bytes or kernel["threads"] > 1024] == []
+    assert [kernel for kernel in kernels if kernel["shared pairs"] or kernel["spills"]] == []
+    return kernels
+
+
+def assert_instructions(architecture, kernel, kind):
+    wanted = (INSTRUCTIONS | (BEFORE_3_7 if triton_version() < (3, 7) else {}))[architecture][kind]
+    if kernel["case"] in IN_MXFP8 and current_limits().architectures[architecture].scales_mxfp8:
+        wanted = BLOCK_SCALED
+    found = kernel["instructions"]
+    assert bool(found) == bool(wanted) and all(re.search(wanted, name) for name in found), kernel
 
 
 def test_no_architecture_is_left_out():
@@ -72,29 +94,49 @@ def test_no_architecture_is_left_out():
 @pytest.mark.parametrize("architecture", INSTRUCTIONS)
 def test_kernels_compile_onto_the_matrix_units(need, request, thorough, architecture):
     thorough(architecture in ("sm_107", "sm_110"))  # which differ from sm_103 in little but their name
-    need(triton_version() >= (3, 6), "Triton 3.6 or later")
-    skip_unless_triton_knows(architecture)
     whole = architecture in EVERY_KERNEL_ON or request.config.getoption("thorough")
-    output = output_of("support.cross_compile", architecture, *(() if whole else SAMPLE))
-    kernels = [json.loads(line) for line in output.splitlines()]
-    shared_bytes = current_limits().architectures[architecture].shared_memory_kib * 1024
-    assert all(kernel["shared"] <= shared_bytes and kernel["threads"] <= 1024 for kernel in kernels)
-    assert [kernel["kernel"] for kernel in kernels if kernel["shared pairs"]] == []
-
-    products = {kernel["case"]: kernel["instructions"] for kernel in kernels if "gemm" in kernel["kernel"]}
-    for name in current_limits().architectures[architecture].four_bit if whole else ():
-        found = products.pop(f"{name} in hardware")
-        if name == "mxfp4" or architecture.startswith("sm_"):
-            assert found and all(re.search("block_scale|_scale_f32", each) for each in found), (name, found)
-    assert set(products) == set(KINDS) & set(KINDS if whole else SAMPLE)
-    instructions = (INSTRUCTIONS | (BEFORE_3_7 if triton_version() < (3, 7) else {}))[architecture]
-    for case, found in products.items():
-        # OCP data is converted for FNUZ tensor cores; FNUZ data is widened everywhere else.
-        wanted = instructions[0 if (architecture, case) == ("gfx942", "foreign") else KINDS[case]]
-        assert bool(found) == bool(wanted) and all(re.search(wanted, name) for name in found), (case, found)
+    kernels = compiled(need, "support.cross_compile", architecture, *(() if whole else SAMPLE))
+    products = [kernel for kernel in kernels if "gemm" in kernel["kernel"]]
+    in_four_bits = {f"{name} in hardware" for name in current_limits().architectures[architecture].four_bit}
+    assert {kernel["case"] for kernel in products} == ({*KINDS, *in_four_bits} if whole else set(KINDS) & set(SAMPLE))
+    for kernel in products:
+        case, found = kernel["case"], kernel["instructions"]
+        if case in KINDS:  # OCP data is converted for FNUZ tensor cores; FNUZ data is widened everywhere else
+            assert_instructions(
+                architecture, kernel, 0 if (architecture, case) == ("gfx942", "foreign") else KINDS[case]
+            )
+        elif case.startswith("mxfp4") or architecture.startswith("sm_"):
+            assert found and all(re.search(BLOCK_SCALED, each) for each in found), kernel
 
     if whole:
         assert {kernel["kernel"] for kernel in kernels} == triton_kernels(architecture)
+
+
+@pytest.mark.parametrize("architecture", INSTRUCTIONS)
+def test_every_listed_tile_compiles_onto_the_matrix_units(need, thorough, architecture):
+    thorough(True)
+    for kernel in compiled(need, "support.tile_sweep", architecture):
+        assert_instructions(architecture, kernel, KINDS.get(kernel["case"], 0))
+
+
+def test_rdna4_has_the_registers_for_its_mxfp8_tiles(need):
+    """A scale for each of 128 columns took it 200 registers too many."""
+    assert len(compiled(need, "support.tile_sweep", "gfx1201", "mxfp8")) > 1
+
+
+@pytest.mark.parametrize(
+    ("code", "count"),
+    [
+        (".L_x_1:\n LDL R2, [R1]\n QGMMA.64x8x32 R4\n STL [R1], R2\n @P0 BRA `(.L_x_1)\n LDL R3, [R1]", 2),
+        (".LBB0_1:\n scratch_load_b32 v1\n.LBB0_2:\n v_mfma_f32 a0\n s_cbranch_scc1 .LBB0_2\n s_branch .LBB0_1", 0),
+        (".LBB0_2: ; Loop\n v_wmma_f32 v0\n scratch_store_b32 v1\n s_cbranch_vccnz .LBB0_2", 1),
+    ],
+)
+def test_spills_are_counted_only_in_the_main_loop(need, code, count):
+    need(triton_version() >= (3, 6), "Triton 3.6 or later")
+    from support.machine_code import loop_spills
+
+    assert loop_spills(code) == count
 
 
 def test_only_our_kernels_lose_the_hint_to_preload_arguments(need, tmp_path):

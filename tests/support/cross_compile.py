@@ -64,6 +64,12 @@ def cases(device):
         output = Output((m, 128), torch.bfloat16, torch.empty(4, 256), None, False, offsets, gate, form, rows)
         return lambda: multiply(a._stored, False, weights._stored, False, output, "high", "triton")
 
+    def unaligned():
+        a = gb.ScaledTensor(torch.empty(100, 200, dtype=e4m3), torch.empty(100, 2), "1x128")
+        problem = gb.explain_matmul(a, a.T, backend="triton").problem
+        kernel = gemm.bind(problem, tiles.gemm_tiles(problem, device), device)
+        kernel(a.data, a.scale, a.data, a.scale, None, problem.out.allocate("cpu"))
+
     def along_k():
         a, output = operand(512, "1x128")._stored, Output((4, 512, 512), torch.float32, along_k=True)
         multiply(a, False, a, False, output._replace(offsets=torch.empty(4, dtype=torch.int32)), "high", "triton")
@@ -127,6 +133,8 @@ def cases(device):
         codes, tops, norms = rebase.bind_weight(problem.b, device)(w.data, w.scale)
         rebase.shift_back(problem.b, device, codes, w.scale, w.data, tops)
         flags = rebase.rebase_activations(problem.a, device, a.data, a.scale, norms, a.data, torch.empty(256))
+        stack = norms.expand(4, 1, -1), a.data, torch.empty(256), torch.empty(4, dtype=torch.int32)
+        rebase.rebase_activations(problem.a, device, a.data, a.scale, *stack)
         redo = gemm.bind(problem, tiles.guarded_gemm_tiles(problem, device), device, flags_rows=True)
         redo(a.data, a.scale, w.data, w.scale, None, torch.empty(256, 4096), flags)
 
@@ -145,6 +153,7 @@ def cases(device):
         "blockwise": product(4096, "blockwise"),
         "mxfp8": product(4096, "mxfp8"),
         "decode": product(16, "tensorwise", e5m2),
+        "unaligned": unaligned,
         "grouped": grouped(4096, "blockwise"),
         "grouped decode": grouped(16, "mxfp8"),
         "experts' first": fused(4096, "mxfp8", "silu", "mxfp8"),

@@ -14,6 +14,7 @@ from gemm_backends.backends._triton.portable import Portable
 from gemm_backends.backends._triton.tiles import VECTOR_BYTES
 
 _MAX_DESCRIPTOR_STRIDE = 2**40 - 1
+_LISTED = ("aligned", "fnuz", "rebased")  # the routes whose tiles the limits list
 
 
 class TritonBackend:
@@ -93,10 +94,14 @@ class TritonBackend:
         return replace(use, tile=choices.chosen(route.choice, use.product, use.tile, device))
 
     def choices(self, route: Route, problem: Problem, device: Device) -> Sequence[tuple[int, ...]]:
-        if route.name not in ("aligned", "fnuz", "rebased"):
+        if route.name not in _LISTED:
             return []
         use = _default(route.name, problem, device)
         return list(choices.alternatives(use.product, use.tile, device))
+
+    def listed_choices(self, route: Route, problem: Problem, device: Device) -> Sequence[tuple[int, ...]]:
+        """Those that other sizes may take by default, and that `warmup` must therefore check."""
+        return list(choices.listed(_default(route.name, problem, device).product, device)) * (route.name in _LISTED)
 
     def bind(self, route: Route, problem: Problem, device: Device, torch_device: torch.device) -> Kernel:
         return self.portable(route, problem, device).bind(device)

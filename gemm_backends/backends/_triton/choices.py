@@ -21,13 +21,21 @@ def numbers(tile: GemmTiles) -> tuple[int, ...]:
 
 def alternatives(problem: Problem, default: GemmTiles, device: Device) -> dict[tuple[int, ...], GemmTiles]:
     """By their `numbers`, with the default first."""
-    found = (default, *_near(problem, default, device), *_listed(problem, device))
+    found = (default, *_near(problem, default, device), *_of_like_height(problem, device))
     quantises = problem.epilogue.out_format is not None
     return {numbers(tile): tile for tile in found if not quantises or tiles.holds_out_blocks(problem, tile)}
 
 
+def listed(problem: Problem, device: Device) -> dict[tuple[int, ...], GemmTiles]:
+    """Those that a product with these operands can take at some size, or under a gate."""
+    found = (tile for roomy in (False, True) for _, tile in tiles.listed_tiles(problem, device, roomy))
+    return {numbers(tile): tile for tile in found if problem.epilogue.out_format is None}
+
+
 def chosen(choice: tuple[int, ...], problem: Problem, default: GemmTiles, device: Device) -> GemmTiles:
-    if tile := alternatives(problem, default, device).get(choice) if choice else default:
+    if not choice:
+        return default
+    if tile := alternatives(problem, default, device).get(choice) or listed(problem, device).get(choice):
         return tile
     raise UnsupportedError(f"it has no tile {choice} for this product")
 
@@ -42,8 +50,8 @@ def _near(problem: Problem, tile: GemmTiles, device: Device) -> Iterator[GemmTil
         yield from (replace(tile, options=tuple(sorted((options | {name: value}).items()))) for value in values)
 
 
-def _listed(problem: Problem, device: Device) -> Iterator[GemmTiles]:
-    """Those of about the right height, whatever sizes they are listed for."""
+def _of_like_height(problem: Problem, device: Device) -> Iterator[GemmTiles]:
+    """Whatever sizes they are listed for."""
     rows = max(16, problem.routing.rows)
     for _, tile in tiles.listed_tiles(problem, device):
         if min(rows, _FEW_ROWS) < tile.m * _HEIGHT_RATIO and tile.m <= rows * _HEIGHT_RATIO:

@@ -38,6 +38,10 @@ class Portable:
     def holds_out_blocks(self) -> bool:
         return all(tiles.holds_out_blocks(self.problem, tile) for tile in (self.tile, self.redo) if tile)
 
+    def parts(self) -> tuple["Portable", ...]:
+        """Each has a check of its own."""
+        return (self, self._redoing()) if self.redo else (self,)
+
     def _redoing(self) -> "Portable":
         assert self.redo is not None
         return Portable(self.problem, self.redo, flags=self.problem.m, flags_rows=True)
@@ -115,8 +119,7 @@ class Portable:
         kernel, own = self.bind(description), {}
         if self.redo and (norms := self.problem.b.norms):  # of zero, so that no row is flagged
             own["norms"] = norms.allocate(device).zero_()
-        mistake = mistake_in(lambda *tensors, **named: kernel(*tensors, *flags, **own, **named), self.problem, device)
-        return mistake or (self._redoing()._mistake(description, device) if self.redo else None)
+        return mistake_in(lambda *tensors, **named: kernel(*tensors, *flags, **own, **named), self.problem, device)
 
 
 def _even_like(length: int, tile: int) -> int:
