@@ -129,15 +129,14 @@ tiles:
       - {m: 16, n: 256, warps: 4, stages: 3, swap: true, panels: [1, 2], max_rows: 12}
       - {m: 32, n: 128, warps: 4, stages: 3, swap: true, panels: [1, 2], max_rows: 24, split_fill: 2}
       - {m: 32, n: 256, warps: 4, stages: 3, swap: true, panels: [1, 2], max_rows: 24, serves: &float8 [float8]}
-      - {m: 64, n: 128, warps: 4, stages: 3, max_rows: 192, min_fill: 3, options: {maxnreg: 168}, serves: *float8}
-      # With more registers than this ptxas starts a dot before the last is promoted, and then spills.
-      - {m: 64, n: 256, warps: 4, stages: 2, panels: [1, 2], max_rows: 48, min_fill: 2, options: &r232 {maxnreg: 232},
-         scales_ahead: true, serves: *float8}
-      - &square {m: 128, n: 128, warps: 4, stages: 3, panels: [2, 1], min_fill: 1.2, options: *r232, grouped: false,
+      - {m: 64, n: 128, warps: 4, stages: 3, max_rows: 192, min_fill: 3, options: {maxnreg: 168}, scales_ahead: true,
          serves: *float8}
-      - {<<: *square, grouped: true, scales_ahead: true}
-      - {<<: *square, warps: 8, panels: [1, 2], options: {maxnreg: 128}, grouped: null, scales_ahead: true}
-      - {<<: *square, n: 256, warps: 8, stages: 4, panels: [1, 2], min_fill: 0.6, grouped: null, scales_ahead: true}
+      # Given more registers, ptxas starts a dot before the last is promoted, and then spills.
+      - &square {m: 128, n: 128, warps: 4, stages: 3, panels: [2, 1], min_fill: 1.2, options: {maxnreg: 232},
+         grouped: false, serves: *float8}
+      - &ahead {<<: *square, grouped: true, scales_ahead: true}
+      - {<<: *ahead, warps: 8, panels: [1, 2], options: {maxnreg: 128}, grouped: null}
+      - {<<: *ahead, n: 256, warps: 8, stages: 4, panels: [1, 2], min_fill: 0.6, options: {maxnreg: 224}, grouped: null}
       - {m: 64, n: 128, warps: 4, stages: 4, split_fill: 2, serves: *float8}
       - {m: 64, n: 128, warps: 4, stages: 4, panels: [1, 2], split_fill: 2, serves: *float8}
       - {m: 64, n: 64, warps: 4, stages: 6, swap: true, max_rows: 256, split_fill: 2, serves: [other]}
@@ -189,7 +188,7 @@ tiles:
     entries:
       - {m: 16, n: 64, warps: 4, stages: 2, swap: true, max_rows: 32, split_fill: 4}
       - {m: 128, n: 64, warps: 8, stages: 2, min_fill: 1, options: {waves_per_eu: 2}, serves: *float8}
-      - {m: 64, n: 64, k: 64, warps: 4, stages: 2, split_fill: 2}
+      - {m: 64, n: 64, k: 64, warps: 8, stages: 2, split_fill: 2}
 
 # A device is the card of its architecture with the longest of `names` in its own name. An architecture's first card
 # stands for it when no device is at hand.

@@ -22,9 +22,8 @@ _LEAST_SHARED, _MOST_SHARED = map(tl.constexpr, rebased.SHARED_BYTES)
 _MAX_ROW_LOSS, _MAX_WEIGHT_LOSS = tl.constexpr(rebased.MAX_ROW_LOSS), tl.constexpr(rebased.MAX_WEIGHT_LOSS)
 _TOP_ROWS = 16
 _WEIGHT_TILE, _SLABS = (16, 128), 8  # a CTA goes down this many tiles, and sums their columns
-_ROW_TILE = (4, 1024)
-_FEW_ROWS, _LONG_TILE = 1024, 4096  # up to this many rows each has a CTA
-LAB = {}
+_ROW_TILE, _FEW_ROWS_TILE = (1, 512), (1, 4096)  # a CTA walks along its rows, with a warp for each 512 columns
+_FEW_ROWS = 1024
 _OFFSETS = tl.constexpr(128)  # in one load
 
 
@@ -274,14 +273,12 @@ def rebase_activations(
     With the `ends` of groups of rows, `norms` are those of a stack.
     """
     flags, rows = torch.empty(len(target), dtype=torch.uint8, device=data.device), len(target)
-    tile, warps = _ROW_TILE, 8
-    if ends is not None or rows <= _FEW_ROWS:
-        tile, warps = ((1, _LONG_TILE), 8) if rows <= _FEW_ROWS else ((1, 512), 1)
-    tile, warps = LAB.get("t", (tile, warps))
+    height, width = _FEW_ROWS_TILE if rows <= _FEW_ROWS else _ROW_TILE
+    tile = (height if ends is None else 1, width)
     stack = (None, None) if ends is None else (len(ends), norms.stride(0))
     activations_kernel[(ceil_div(rows, tile[0]),)](
         *(as_bits(data), as_bits(scale), as_bits(target), shared, flags, norms, ends, *stack, *_walk(operand)),
         *(target.stride(0), *tile, *codec_of(operand.data.dtype, device)),
-        num_warps=warps,
+        num_warps=width // 512,
     )
     return flags

@@ -48,7 +48,7 @@ def _portable_products(plan: Plan, backend: Backend, description: Device) -> Ite
     if (of_backend := getattr(backend, "portable", None)) and (
         own := of_backend(plan.route, plan.adapted, description)
     ):
-        yield own
+        yield from own.parts()
     given, steps = executor.plain_product(plan), plan.steps
     for weight in [given.b] * steps.guard + [as_given(given.b)] * steps.refill_guard:
         a, b = _unpadded(given.a, (given.m, given.k)), _unpadded(weight, (given.n, given.k))

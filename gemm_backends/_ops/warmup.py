@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import torch
@@ -22,6 +22,7 @@ from gemm_backends._spec.errors import UnsupportedError
 from gemm_backends._spec.limits.schema import Version
 from gemm_backends._spec.plan import Plan
 from gemm_backends._spec.problem import Matrix, Operand, Problem
+from gemm_backends.backends._triton.backend import TritonBackend
 
 # M and the number of groups, for each height of the portable product's tiles.
 _HEIGHTS = ((16, None), (32, 1), (64, None), (4096, None))
@@ -69,11 +70,18 @@ def _portable_plans(description: Device) -> Iterator[Plan]:
         a, b = (Format.of(e4m3, scaling) for scaling in scalings)
         large = Problem.nominal(a, b, groups=groups)
         problem = replace(large, m=m, a=Operand.dense((m, large.k), a), out=Matrix.dense(torch.bfloat16, (m, large.n)))
-        yield from every_plan(problem, description, triton)
+        yield from _in_each_tile(every_plan(problem, description, triton), description)
         for dtype in WIDE_DTYPES:
             wide = replace(problem, a=Operand(Matrix.dense(dtype, (m, large.k)), None, SCALINGS["rowwise"]))
             plans = every_plan(wide, description, triton)
-            yield from (plan for plan in plans if dtype == torch.bfloat16 or plan.route.name == "cautious")
+            wanted = (plan for plan in plans if dtype == torch.bfloat16 or plan.route.name == "cautious")
+            yield from _in_each_tile(wanted, description)
+
+
+def _in_each_tile(plans: Iterable[Plan], description: Device) -> Iterator[Plan]:
+    for plan in plans:
+        for choice in ((), *TritonBackend().listed_choices(plan.route, plan.adapted, description)):
+            yield replace(plan, route=replace(plan.route, choice=choice))
 
 
 def _check_quantisers(description: Device, device: torch.device) -> None:

@@ -88,10 +88,10 @@ def test_without_that_rule_the_check_finds_the_fault(emulate, overlay, triton_3_
 
 def test_a_fault_of_one_pipeline_is_found_though_other_tiles_passed(emulate, miscompile):
     emulate("gfx90a")
-    miscompile("gemm_kernel", "out", lambda given: given["num_stages"] == 6)
+    miscompile("gemm_kernel", "out", lambda given: given["num_stages"] == 3)
     a, w = pair(300, 16, 64, "mxfp8")
     assert_product(gb.matmul(a, w.T), a, w.T)
-    with pytest.warns(UserWarning, match=r"6 stages\) with an error.* It runs triton \(cautious\)"):
+    with pytest.warns(UserWarning, match=r"3 stages\) with an error.* It runs triton \(cautious\)"):
         assert_product(gb.matmul(a[:16], w.T), a[:16], w.T)
 
 
@@ -210,7 +210,7 @@ def test_a_sound_kernel_is_checked_once_and_hopper_never(emulate, miscompile):
 
 def test_captures_take_only_kernels_whose_kind_has_passed(emulate, miscompile):
     machine = emulate("gfx90a")
-    miscompile("gemm_kernel", "out", lambda given: given["TILE_N"] == 16 and given["TILE_K"] == 32)
+    miscompile("gemm_kernel", "out", lambda given: given["TILE_M"] == 16 and given["TILE_K"] == 32)
     (a, w), (mx, mx_w) = pair(5, 16, 256, "blockwise"), pair(5, 16, 256, "mxfp8")
     machine["capturing"] = 1
     with pytest.warns(UserWarning, match="warmup.* It runs reference"):
@@ -228,7 +228,7 @@ def test_captures_take_only_kernels_whose_kind_has_passed(emulate, miscompile):
         assert_product(gb.matmul(mx, mx_w.T), mx, mx_w.T)
     machine["capturing"] = 0
     # The capture does not spare a variant its own check afterwards.
-    miscompile("gemm_kernel", "out", lambda given: given["TILE_K"] == 128)
+    miscompile("gemm_kernel", "out", lambda given: given["TILE_K"] == 64)
     with pytest.warns(UserWarning, match="failed its known-answer check"):
         assert_product(gb.matmul(a, w.T), a, w.T)
 

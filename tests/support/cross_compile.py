@@ -60,7 +60,7 @@ def cases(device):
 
     def fused(m, recipe, gate, scaling):
         a, weights = operand(64, RECIPES[recipe][0]), gb.stack([operand(256, RECIPES[recipe][1])] * 4)
-        offsets, rows, form = *(torch.empty(count, dtype=torch.int32) for count in (4, m)), FORMATS.get(scaling)
+        offsets, rows, form = *(torch.zeros(count, dtype=torch.int32) for count in (4, m)), FORMATS.get(scaling)
         output = Output((m, 128), torch.bfloat16, torch.empty(4, 256), None, False, offsets, gate, form, rows)
         return lambda: multiply(a._stored, False, weights._stored, False, output, "high", "triton")
 

@@ -97,4 +97,5 @@ def enlarge_tiles():
     """The interpreter's time goes by the count of tiles, and the re-basing passes have small ones."""
     from gemm_backends._casts import rebase
 
-    rebase._WEIGHT_TILE, rebase._SLABS, rebase._ROW_TILE = (64, 128), 2, (16, 1024)
+    rebase._WEIGHT_TILE, rebase._SLABS = (64, 128), 2
+    rebase._ROW_TILE = rebase._FEW_ROWS_TILE = (16, 1024)

@@ -135,7 +135,7 @@ def copies(device):
 
 def fused_product(device):
     (m, half, k), groups = sizes(3, 2**22), random.choice(((), (), (4,)))
-    scalings, rows = random.choice(list(RECIPES.values())), random.choice((None, torch.empty(m, dtype=torch.int32)))
+    scalings, rows = random.choice(list(RECIPES.values())), random.choice((None, torch.zeros(m, dtype=torch.int32)))
     a = operand(m if rows is None else sizes(1, 2**8)[0], k, BLOCKS[scalings[0]])
     b = (
         gb.stack([operand(2 * half, k, BLOCKS[scalings[1]])] * 4)

@@ -192,9 +192,7 @@ def bind(problem: Problem, tile: GemmTiles, device: Device, flags_rows: bool = F
     a, b, epilogue, groups = problem.a, problem.b, problem.epilogue, problem.groups
     assert b.scale is not None
     mode = tiles.accumulation_mode(problem, tile, device)
-    forms = _forms(problem, tile, mode, device)
-    has_byte_scales = any(side.has_e8m0_scales and form.in_loop for side, form in zip((a, b), forms, strict=True))
-    ahead = mode == "scaled" and (tile.scales_ahead or has_byte_scales)
+    ahead = mode == "scaled" and tile.scales_ahead
     numbers = (
         *(problem.m, problem.n, problem.k, groups, *_strides(a), *_strides(b)),
         *((b.data.group_stride, b.scale.group_stride) if groups else (None, None)),
@@ -204,7 +202,7 @@ def bind(problem: Problem, tile: GemmTiles, device: Device, flags_rows: bool = F
     )
     spans = (problem.m, problem.k, *(_span(each) for side in (a, b) for each in (side.data, side.scale) if each))
     constants = (
-        *(*forms, tile.m, tile.n, tile.k, *tile.panels, tile.unroll),
+        *(*_forms(problem, tile, mode, device), tile.m, tile.n, tile.k, *tile.panels, tile.unroll),
         None if tile.dot in ("float8", "scaled") else getattr(tl, tile.dot),
         "ieee" if problem.precision == "exact" or tile.dot != "float32" else device.facts.float32_dot,
         *(mode, ahead, tile.stages if mode in ("scaled", "hardware") and not ahead else None),

@@ -170,7 +170,7 @@ def accumulate(
     """The accumulators, `a`'s panel by `b`'s, each transposed if `a` is the right operand. A step is UNROLL dots.
 
     Scales come through the pipeline of the codes if its STAGES are given. Else they can be loaded a step AHEAD, which
-    takes fewer registers, and serves single bytes too.
+    takes fewer instructions.
     """
     DOWN: tl.constexpr = len(a_panels)
     ACROSS: tl.constexpr = len(b_panels)

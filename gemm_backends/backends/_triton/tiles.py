@@ -213,6 +213,11 @@ def guarded_gemm_tiles(problem: Problem, device: Device) -> GemmTiles:
     return GemmTiles(64, 64, min(k, 32), 4, 2, dot, fold, swap=False)
 
 
+def longest_dot(problem: Problem, device: Device) -> int:
+    """That its blocks allow, along K."""
+    return _arithmetic(problem, device, exact=problem.precision == "exact")[1]
+
+
 def _arithmetic(problem: Problem, device: Device, exact: bool) -> tuple[Dot, int, bool]:
     """The dot's type, its length along K, and whether scales are folded into the operands."""
     a, b = problem.a, problem.b
