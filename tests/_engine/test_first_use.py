@@ -91,7 +91,7 @@ def test_a_fault_of_one_pipeline_is_found_though_other_tiles_passed(emulate, mis
     miscompile("gemm_kernel", "out", lambda given: given["num_stages"] == 3)
     a, w = pair(300, 16, 64, "mxfp8")
     assert_product(gb.matmul(a, w.T), a, w.T)
-    with pytest.warns(UserWarning, match=r"3 stages\) with an error.* It runs triton \(cautious\)"):
+    with pytest.warns(UserWarning, match=r"3 stages\) with an error.* It runs triton \(unaligned\)"):
         assert_product(gb.matmul(a[:16], w.T), a[:16], w.T)
 
 

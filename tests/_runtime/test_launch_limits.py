@@ -68,7 +68,8 @@ def test_no_architecture_is_left_out():
 @pytest.mark.xdist_group("sweep")
 def test_threads_and_grids_of_the_triton_kernels(architecture):
     found = swept(tuple(filter(triton_knows, SHARED_KIB)), 60, 0)[architecture]["launches"]
-    for kernel, (programs,), threads in found:
+    for kernel, (programs, *splits), threads in found:
+        assert all(1 <= count < 2**16 for count in splits), kernel
         assert 0 < threads <= 1024 and 0 < programs < 2**31, (kernel, programs, threads)
         assert architecture.startswith("sm_") or programs * threads < 2**32, (kernel, programs, threads)
     assert {kernel for kernel, *_ in found} == triton_kernels(architecture)

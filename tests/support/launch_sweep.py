@@ -42,6 +42,7 @@ CHECKED |= {
     "packed_gemm_kernel",
     "finish_kernel",
     "grouped_k_gemm_kernel",
+    "sum_splits_kernel",
 }
 CHECKED |= {"spread_kernel", "count_kernel", "place_kernel", "combine_kernel"}
 CHECKED |= {f"expert_{name}_kernel" for name in ("rows", "stack", "runs", "tokens", "gate", "sums", "slots")}
@@ -200,6 +201,7 @@ def extremes(device):
     # Kernels that the random calls may miss.
     large = gb.ScaledTensor(torch.empty(4096, 4096, dtype=E4M3), torch.empty(4096), "rowwise")
     gb.matmul(large, large.T, backend="triton")
+    gb.matmul(large[:3], large[:48].T, backend="triton")  # in splits
     quantize_both(torch.empty(256, 256), BLOCKS["rowwise"], E4M3)
 
 

@@ -13,7 +13,7 @@ from gemm_backends._formats.blocks import WHOLE, ceil_div, effective_block
 from gemm_backends._formats.encodings import as_bits
 from gemm_backends._runtime.triton_jit import jit_kernel
 from gemm_backends._spec.device import Device
-from gemm_backends._spec.problem import Matrix, Operand, Problem
+from gemm_backends._spec.problem import Operand, Problem
 from gemm_backends._spec.scale_walk import scale_walk
 from gemm_backends.backends._accumulator import scale_total, swizzle
 from gemm_backends.backends._triton import tiles
@@ -24,7 +24,6 @@ from gemm_backends.backends._triton.tiles import FEW_OFFSETS, MANY_OFFSETS, Gemm
 
 _FLAGS_PER_LOAD = tl.constexpr(8192)
 _MASKED_ROWS = 64  # a taller tile has no registers to spare for its masks
-_SHORT_OFFSETS = 2**30  # below this 32 bits hold every offset, with room for the steps that are loaded ahead
 
 
 class Form(NamedTuple):
@@ -200,13 +199,12 @@ def bind(problem: Problem, tile: GemmTiles, device: Device, flags_rows: bool = F
         problem.out.group_stride if tile.splits > 1 else None,
         *(*problem.out.strides, *(epilogue.out_scale.strides if epilogue.out_scale else (None, None))),
     )
-    spans = (problem.m, problem.k, *(_span(each) for side in (a, b) for each in (side.data, side.scale) if each))
     constants = (
         *(*_forms(problem, tile, mode, device), tile.m, tile.n, tile.k, *tile.panels, tile.unroll),
         None if tile.dot in ("float8", "scaled") else getattr(tl, tile.dot),
         "ieee" if problem.precision == "exact" or tile.dot != "float32" else device.facts.float32_dot,
         *(mode, ahead, tile.stages if mode in ("scaled", "hardware") and not ahead else None),
-        tl.int32 if max(spans) < _SHORT_OFFSETS else tl.int64,
+        tl.int64 if tile.long_offsets or tiles.has_long_offsets(problem) else tl.int32,
         *(problem.gain, problem.accumulate, epilogue.gate, out_format_of(problem, device)),
     )
     last = flags_rows, FEW_OFFSETS if (groups or 0) <= FEW_OFFSETS else MANY_OFFSETS
@@ -231,7 +229,7 @@ def bind(problem: Problem, tile: GemmTiles, device: Device, flags_rows: bool = F
         gemm_kernel[programs, tile.splits](
             *(a, _bits(a_scale), b, as_bits(b_scale), bias, as_bits(out), _bits(out_scale), offsets, rows, flags),
             *(0 if flags is None else len(flags), *numbers, *constants),
-            *(flags is None and programs == tile_count, *last),
+            *(flags is None and programs == tile_count and not tile.loops, *last),
             **options,
         )
 
@@ -259,12 +257,6 @@ def _forms(problem: Problem, tile: GemmTiles, mode: str, device: Device) -> tupl
 
 def _bits(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else as_bits(tensor)
-
-
-def _span(matrix: Matrix) -> int:
-    return max(
-        matrix.shape[0], sum(length * stride for length, stride in zip(matrix.shape, matrix.strides, strict=True))
-    )
 
 
 def _is_one_row(operand: Operand) -> bool:

@@ -16,7 +16,7 @@ from gemm_backends._spec.device import Device
 from gemm_backends._spec.problem import RUN_MULTIPLE, Matrix, Operand, Problem, Stack
 from gemm_backends._spec.rebased import norm_count
 from gemm_backends.backends._answers import layout_of, mistake_in
-from gemm_backends.backends._triton import rebasing, tiles
+from gemm_backends.backends._triton import packed_tiles, rebasing, tiles
 from gemm_backends.backends._triton.tiles import FEW_OFFSETS, GemmTiles
 
 
@@ -72,6 +72,11 @@ class Portable:
 
     def check(self, description: Device, device: torch.device) -> Check:
         small, tile = self.miniature(), self.tile
+        loops, long_offsets = (
+            not packed_tiles.fits(self.problem, tile, description),
+            tiles.has_long_offsets(self.product),
+        )
+        small = replace(small, tile=replace(tile, loops=loops, long_offsets=long_offsets))
         types = " x ".join(dtype_name(side.data.dtype) for side in (self.problem.a, self.problem.b))
         title = f"{types} in {tile.dot} tiles of {tile.m} x {tile.n} x {tile.k}, {tile.stages} stages"
         by_type = tile.dot in ("float8", "scaled") or self.problem.is_packed

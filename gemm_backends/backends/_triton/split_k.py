@@ -21,6 +21,8 @@ from gemm_backends.backends._triton import gemm
 from gemm_backends.backends._triton.fusion import fused_epilogue, out_format_of
 from gemm_backends.backends._triton.tiles import SUM_TILE, GemmTiles
 
+_ROW_BYTES = 64  # so that the strides of the scratch memory are multiples of 16 at any size, and share one compilation
+
 
 @jit_kernel
 def sum_splits_kernel(
@@ -31,6 +33,7 @@ def sum_splits_kernel(
     m: tl.tensor,
     n: tl.tensor,
     split_stride: tl.tensor,
+    row_stride: tl.tensor,
     bias_stride: tl.tensor,
     out_m_stride: tl.tensor,
     out_n_stride: tl.tensor,
@@ -47,7 +50,7 @@ def sum_splits_kernel(
     width = n if GATE is None else n // 2
     i, j = tl.program_id(0) // tiles_along(width, TILE_C), tl.program_id(0) % tiles_along(width, TILE_C)
     rows, columns = span(i, TILE_R, 1), span(j, TILE_C, 1)
-    parts, inside = parts + offsets(rows, n, columns, 1), within(rows, m, columns, width)
+    parts, inside = parts + offsets(rows, row_stride, columns, 1), within(rows, m, columns, width)
     acc, up = tl.zeros((TILE_R, TILE_C), tl.float32), tl.zeros((TILE_R, TILE_C), tl.float32)
     for _ in tl.static_range(SPLITS):
         acc += tl.load(parts, inside, other=0.0)
@@ -63,9 +66,8 @@ def sum_splits_kernel(
 
 def parts_of(problem: Problem, splits: int) -> Problem:
     """The plain product into a stack of shares."""
-    return replace(
-        problem, out=Matrix.dense(torch.float32, (problem.m, problem.n)).stacked(splits), epilogue=Epilogue()
-    )
+    shares = Matrix.dense(torch.float32, (problem.m, problem.n), _ROW_BYTES).stacked(splits)
+    return replace(problem, out=shares, epilogue=Epilogue())
 
 
 def bind(problem: Problem, tile: GemmTiles, device: Device) -> Callable[..., None]:
@@ -74,7 +76,8 @@ def bind(problem: Problem, tile: GemmTiles, device: Device) -> Callable[..., Non
     multiply = gemm.bind(plain, tile, device)
     grid = (ceil_div(problem.m, SUM_TILE[0]) * ceil_div(problem.out.shape[1], SUM_TILE[1]),)
     numbers = (
-        *(problem.m, problem.n, plain.out.group_stride, problem.bias.strides[1] if problem.bias else 0),
+        *(problem.m, problem.n, plain.out.group_stride, plain.out.strides[0]),
+        problem.bias.strides[1] if problem.bias else 0,
         *(*problem.out.strides, *(epilogue.out_scale.strides if epilogue.out_scale else (None, None))),
         *(tile.splits, *SUM_TILE, problem.gain, problem.accumulate, epilogue.gate, out_format_of(problem, device)),
     )

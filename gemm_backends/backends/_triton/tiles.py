@@ -23,6 +23,7 @@ MOST_SPLITS = 16
 _LEAST_SPLIT_K = 512
 _SPARE_BYTES = 3072  # of shared memory, for barriers and scales
 _LARGE_ROWS = 256  # `gemm_large` is for more
+_SHORT_OFFSETS = 2**31 - 2**16  # below this 32 bits hold every offset, with room for the steps that are loaded ahead
 _MIN_DOT_K = 16
 _MIN_FP8_DOT_K = 32
 
@@ -43,6 +44,9 @@ class GemmTiles:
     unroll: int = 1
     scales_ahead: bool = False
     splits: int = 1  # of K
+    # For a miniature, to be compiled as its original is: a CTA takes several tiles, and offsets have 64 bits.
+    loops: bool = False
+    long_offsets: bool = False
     options: tuple[tuple[str, int], ...] = ()
 
     @property
@@ -120,7 +124,8 @@ def _small_tiles(problem: Problem, device: Device, vectorised: bool) -> GemmTile
         return GemmTiles(m, 128, k, 8, 2, dot, fold, swap=True)
     k = min(k, 32 if device.facts.small_tiles else 64)
     tile = GemmTiles(m, 64, k, 4, 0, dot, fold, swap=dot != "float32" and (m < 64 or problem.a.scale is None))
-    return with_stages(problem, tile, 3 if vectorised else 2, device)
+    tile = with_stages(problem, tile, 3 if vectorised else 2, device)
+    return with_splits(problem, tile, vectorised * device.multiprocessors // tile.count(problem))
 
 
 def is_vectorised(problem: Problem) -> bool:
@@ -130,6 +135,12 @@ def is_vectorised(problem: Problem) -> bool:
         and side.data.bytes_of(side.data.strides[0]) % VECTOR_BYTES == problem.k % VECTOR_BYTES == 0
         for side in (problem.a, problem.b)
     )
+
+
+def has_long_offsets(problem: Problem) -> bool:
+    matrices = (each for side in (problem.a, problem.b) for each in (side.data, side.scale) if each)
+    lasts = ((each.shape[0] - 1) * each.strides[0] + (each.shape[1] - 1) * each.strides[1] for each in matrices)
+    return max(problem.m, problem.n, problem.k, *lasts) >= _SHORT_OFFSETS
 
 
 def cuts_k(operand: Operand) -> bool:
