@@ -1,5 +1,7 @@
 """Our own kernels on untried GPUs, under a compiler that gets some of them wrong."""
 
+import itertools
+
 import pytest
 import torch
 from support.fused import assert_fused, expected
@@ -7,7 +9,9 @@ from support.operands import bits, pair, randn, scaled, uneven
 from support.oracle import BLOCKS, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, RECIPES, assert_product, assert_same, quantise
 
 import gemm_backends as gb
+from gemm_backends._engine import known_answer, registry
 from gemm_backends._ops.quantize_both import quantize_both
+from gemm_backends._runtime import first_use, probe
 
 F32, BF16 = torch.float32, torch.bfloat16
 NO_LIBRARY = "libraries: {hipblaslt: {targets: {gfx942: {enabled: false}, gfx950: {enabled: false}}}}\n"
@@ -93,6 +97,15 @@ def test_a_fault_of_one_pipeline_is_found_though_other_tiles_passed(emulate, mis
     assert_product(gb.matmul(a, w.T), a, w.T)
     with pytest.warns(UserWarning, match=r"3 stages\) with an error.* It runs triton \(unaligned\)"):
         assert_product(gb.matmul(a[:16], w.T), a[:16], w.T)
+
+
+def test_a_fault_that_needs_a_second_turn_of_the_main_loop_is_found(emulate, overlay, miscompile):
+    """As when a loop overwrites a register that only its next turn reads. The last step is outside the loop."""
+    emulate("gfx1201"), overlay("libraries: {hipblaslt: {targets: {gfx1201: {enabled: false}}}}")
+    miscompile("gemm_kernel", "out", lambda given: given["DOT"] is None and given["k"] > 2 * given["TILE_K"])
+    a, w = pair(5, 64, 96, "mxfp8")
+    with pytest.warns(UserWarning, match="failed its known-answer check"):
+        assert_fused(gb.linear(a, w, gate="silu", out_scaling="mxfp8"), *expected(a, w, None, "silu"), "mxfp8")
 
 
 @pytest.mark.parametrize("error", [None, Exception("out of resource: shared memory")], ids=["wrong", "no launch"])
@@ -231,6 +244,17 @@ def test_captures_take_only_kernels_whose_kind_has_passed(emulate, miscompile):
     miscompile("gemm_kernel", "out", lambda given: given["TILE_K"] == 64)
     with pytest.warns(UserWarning, match="failed its known-answer check"):
         assert_product(gb.matmul(a, w.T), a, w.T)
+
+
+def test_warmup_checks_the_tiles_of_every_size(emulate, overlay, monkeypatch):
+    machine = emulate("gfx950")
+    overlay("libraries: {hipblaslt: {targets: {gfx950: {enabled: false}}}}")
+    monkeypatch.setattr(first_use, "_verdict", lambda check: None)
+    gb.warmup("cpu")
+    machine["capturing"], triton, device = 1, registry.backends()["triton"], probe.describe("cpu")
+    for recipe, m, n, gate in itertools.product(RECIPES, (1, 20, 200, 300, 5000), (64, 4096), (None, "silu")):
+        plan = gb.explain(m, n, 2048, recipe, device="cpu", gate=gate)
+        known_answer.require(plan, triton, device, torch.device("cpu"))  # which raises for a kind with no check
 
 
 @pytest.mark.gpu
