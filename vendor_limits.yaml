@@ -118,7 +118,7 @@ tiles:
     entries:
       - {m: 16, n: 64, k: 64, warps: 4, stages: 3, swap: true, max_rows: 16, split_fill: 2}
       - {m: 64, n: 64, k: 64, warps: 4, stages: 3, swap: true, max_rows: 256, split_fill: 1}
-      - {m: 128, n: 128, k: 64, warps: 8, stages: 2}
+      - {m: 128, n: 128, k: 32, warps: 8, stages: 2}
   hopper:
     source: measured_h200
     entries:
@@ -153,7 +153,8 @@ tiles:
   blackwell:
     source: vllm_tiles
     entries:
-      - {m: 16, n: 128, warps: 4, stages: 4, swap: true, max_rows: 16, split_fill: 2, serves: *every}
+      - {m: 16, n: 128, warps: 4, stages: 4, swap: true, max_rows: 16, split_fill: 2, serves: *every,
+         options: {maxnreg: 255}}
       - {m: 64, n: 128, warps: 8, stages: 4, swap: true, max_rows: 128, split_fill: 1, serves: *every}
       - {m: 128, n: 256, warps: 8, stages: 4, min_fill: 1, serves: [scaled]}
       - {m: 128, n: 128, warps: 8, stages: 4, split_fill: 1, serves: [float8, scaled]}

@@ -107,7 +107,7 @@ def test_the_benchmarks_error_measure():
         ("explain 8 8 8 rowwise --gate relu", "--gate is 'relu'"),
         ("bench --moe 16x128x8x64x64", "128 of 8 experts"),
         ("bench --moe 16x8x4000x1000000x1000000", "the layer 16x8x4000x1000000x1000000 does not fit"),
-        ("tune", "wanted a --shape or a --moe"),
+        ("tune", "wanted a --shape, a --moe or a --model"),
         ("tune --moe 1x1x1x8x8 --groups 2", "no --shape is given"),
         ("tune --shape 8x8x8 --gate gelu", "no --moe is given"),
         ("info --device tpu", "device is 'tpu'"),

@@ -85,6 +85,8 @@ def assert_instructions(architecture, kernel, kind):
         wanted = BLOCK_SCALED
     found = kernel["instructions"]
     assert bool(found) == bool(wanted) and all(re.search(wanted, name) for name in found), kernel
+    if kind == 0 and architecture.startswith("sm_"):
+        assert kernel["copies vectors"] == (kernel["case"] != "unaligned"), kernel
 
 
 def test_no_architecture_is_left_out():

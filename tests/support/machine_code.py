@@ -21,6 +21,7 @@ def report(launch):
         "threads": kernel.metadata.num_warps * kernel.metadata.target.warp_size,
         "shared pairs": shared_pairs(assembly),
         "instructions": sorted(set(MATRIX_INSTRUCTION.findall(assembly))),
+        "copies vectors": bool(re.search(r"cp\.async\.(cg|bulk)", assembly)),
         "spills": loop_spills(assembly if "amdgcn" in kernel.asm else _sass(kernel.asm["cubin"])),
     }
 
@@ -52,4 +53,4 @@ def _sass(cubin):
         tools = triton.knobs.nvidia
         if " STACK:0 " in subprocess.check_output([tools.cuobjdump.path, "-res-usage", file.name], text=True):
             return ""
-        return subprocess.check_output([tools.nvdisasm.path, "-c", file.name], text=True)
+        return subprocess.check_output([tools.nvdisasm.path, "-c", file.name], text=True, stderr=subprocess.DEVNULL)

@@ -1,42 +1,26 @@
 """The portable GEMM: any blocks, encodings and strides."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from gemm_backends._casts.codec import codec_of, scale_value
 from gemm_backends._casts.grid import tiles_along
-from gemm_backends._formats.blocks import WHOLE, ceil_div, effective_block
+from gemm_backends._formats.blocks import ceil_div
 from gemm_backends._formats.encodings import as_bits
 from gemm_backends._runtime.triton_jit import jit_kernel
 from gemm_backends._spec.device import Device
-from gemm_backends._spec.problem import Operand, Problem
-from gemm_backends._spec.scale_walk import scale_walk
-from gemm_backends.backends._accumulator import scale_total, swizzle
-from gemm_backends.backends._triton import tiles
+from gemm_backends._spec.problem import Problem
+from gemm_backends.backends._accumulator import swizzle
 from gemm_backends.backends._triton.fusion import fused_epilogue, out_format_of
 from gemm_backends.backends._triton.groups import find_group
-from gemm_backends.backends._triton.mainloop import accumulate, panel
+from gemm_backends.backends._triton.mainloop import accumulate, finished, panel
+from gemm_backends.backends._triton.mainloop_arguments import loop_constants, strides_of
 from gemm_backends.backends._triton.tiles import FEW_OFFSETS, MANY_OFFSETS, GemmTiles
 
 _FLAGS_PER_LOAD = tl.constexpr(8192)
-_MASKED_ROWS = 64  # a taller tile has no registers to spare for its masks
-
-
-class Form(NamedTuple):
-    """What the kernel knows of an operand when it is compiled."""
-
-    right: bool  # it is the dot's second operand
-    masked: bool  # rows past its end are not loaded. Otherwise they repeat the last, which takes fewer instructions
-    block_k: int
-    shared: bool  # a panel's rows have the same scales
-    in_loop: bool  # its scales meet each dot, and not the finished accumulator
-    mantissa: int
-    fnuz: bool
-    hardware: bool
 
 
 @triton.jit
@@ -46,14 +30,6 @@ def _any_flag(flags: tl.tensor, count: tl.tensor) -> tl.tensor:
         index = start + tl.arange(0, _FLAGS_PER_LOAD)
         seen |= tl.load(flags + index, index < count, other=0)
     return tl.max(seen) != 0
-
-
-@triton.jit
-def _last_scale(scale: tl.tensor, rows: tl.tuple, FORM: tl.constexpr) -> tl.tensor:
-    found = tl.full((), 1.0, tl.float32)
-    if scale is not None and not FORM.in_loop:
-        found = scale_value(tl.load(scale + rows[2]))
-    return found
 
 
 @jit_kernel
@@ -92,14 +68,14 @@ def gemm_kernel(
     out_n_stride: tl.tensor,
     out_scale_m_stride: tl.tensor,
     out_scale_n_stride: tl.tensor,
-    A_FORM: tl.constexpr,
-    B_FORM: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
     PANELS_M: tl.constexpr,
     PANELS_N: tl.constexpr,
     UNROLL: tl.constexpr,
+    A_FORM: tl.constexpr,
+    B_FORM: tl.constexpr,
     DOT: tl.constexpr,
     FLOAT32_DOT: tl.constexpr,
     ACC_MODE: tl.constexpr,
@@ -169,11 +145,8 @@ def gemm_kernel(
             for p in tl.static_range(PANELS_M):
                 parts = ()
                 for q in tl.static_range(PANELS_N):
-                    acc = tl.trans(sums[p * PANELS_N + q]) if A_FORM.right else sums[p * PANELS_N + q]
-                    if not B_FORM.in_loop or (a_scale is not None and not A_FORM.in_loop):
-                        of_tokens = _last_scale(a_scale, tokens[p], A_FORM)
-                        acc = scale_total(acc, of_tokens, _last_scale(weight_scale, weights[q], B_FORM))
-                    parts += (acc,)
+                    acc = sums[p * PANELS_N + q]
+                    parts += (finished(acc, a_scale, tokens[p], A_FORM, weight_scale, weights[q], B_FORM),)
                 for q in tl.static_range(1 if HALVES else PANELS_N):
                     fused_epilogue(
                         parts[q], top.to(tl.int64) + p * ROWS, end, left.to(tl.int64) + q * COLUMNS, n, out,
@@ -190,21 +163,15 @@ def bind(problem: Problem, tile: GemmTiles, device: Device, flags_rows: bool = F
     """
     a, b, epilogue, groups = problem.a, problem.b, problem.epilogue, problem.groups
     assert b.scale is not None
-    mode = tiles.accumulation_mode(problem, tile, device)
-    ahead = mode == "scaled" and tile.scales_ahead
     numbers = (
-        *(problem.m, problem.n, problem.k, groups, *_strides(a), *_strides(b)),
+        *(problem.m, problem.n, problem.k, groups, *strides_of(a), *strides_of(b)),
         *((b.data.group_stride, b.scale.group_stride) if groups else (None, None)),
         *(problem.bias.strides[0] if problem.bias and groups else 0, problem.bias.strides[1] if problem.bias else 0),
         problem.out.group_stride if tile.splits > 1 else None,
         *(*problem.out.strides, *(epilogue.out_scale.strides if epilogue.out_scale else (None, None))),
     )
     constants = (
-        *(*_forms(problem, tile, mode, device), tile.m, tile.n, tile.k, *tile.panels, tile.unroll),
-        None if tile.dot in ("float8", "scaled") else getattr(tl, tile.dot),
-        "ieee" if problem.precision == "exact" or tile.dot != "float32" else device.facts.float32_dot,
-        *(mode, ahead, tile.stages if mode in ("scaled", "hardware") and not ahead else None),
-        tl.int64 if tile.long_offsets or tiles.has_long_offsets(problem) else tl.int32,
+        *(tile.m, tile.n, tile.k, *tile.panels, tile.unroll, *loop_constants(problem, tile, device)),
         *(problem.gain, problem.accumulate, epilogue.gate, out_format_of(problem, device)),
     )
     last = flags_rows, FEW_OFFSETS if (groups or 0) <= FEW_OFFSETS else MANY_OFFSETS
@@ -236,39 +203,5 @@ def bind(problem: Problem, tile: GemmTiles, device: Device, flags_rows: bool = F
     return launch
 
 
-def _forms(problem: Problem, tile: GemmTiles, mode: str, device: Device) -> tuple[Form, Form]:
-    a, b, in_hardware = problem.a, problem.b, mode == "hardware"
-    # A group's tiles start at any row, and are often part empty.
-    scattered = problem.gathers or problem.groups is not None
-    a_shared = _is_one_row(a) if scattered else scale_walk(a, tile.panel[0]).shared
-    a_in_loop = a.scale is not None and (in_hardware or mode == "scaled" or tiles.cuts_k(a))
-    b_in_loop = in_hardware or tiles.cuts_k(b) or (mode == "scaled" and not tiles.cuts_k(a))
-
-    def form(side: Operand, right: bool, sparse: bool, shared: bool, in_loop: bool) -> Form:
-        masked = sparse or side.data.strides[1] != 1  # repeating rows would hide that they are neighbours
-        how = (right, masked, scale_walk(side, 1).block_k, shared and not in_hardware, in_loop)
-        return Form(*how, *codec_of(side.data.dtype, device))
-
-    return (
-        form(a, tile.swap, tile.swap or (scattered and tile.m <= _MASKED_ROWS), a_shared, a_in_loop),
-        form(b, not tile.swap, False, tiles.shares_weight_scales(problem, tile), b_in_loop),
-    )
-
-
 def _bits(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else as_bits(tensor)
-
-
-def _is_one_row(operand: Operand) -> bool:
-    """Whether its scales are."""
-    return effective_block(operand.block, operand.data.shape)[0] == WHOLE
-
-
-def _strides(operand: Operand) -> tuple[int, ...]:
-    """Those of its codes, the rows of a block, and the strides of its scales."""
-    walk = scale_walk(operand, 1)
-    return (
-        *operand.data.strides,
-        *((1, 0) if _is_one_row(operand) else (walk.block_rows, walk.row_stride)),
-        walk.k_stride,
-    )

@@ -128,8 +128,9 @@ def large_gemm_kernel(
 def bind(problem: Problem, tile: GemmTiles, device: Device) -> Callable[..., None]:
     """For FP8 operands whose addresses and row strides are multiples of 16 bytes."""
     half, how = tile.n // 2, accumulation_mode(problem, tile, device)
-    # Left to itself the assembler keeps the scaled loop within 128 registers; told to, it spills.
-    registers = None if how == "scaled" else 128
+    # Left to itself the assembler keeps the scaled loop within 128 registers; told to, it spills. So do all the
+    # loops that promote by themselves.
+    registers = 128 if how != "scaled" and device.facts.compiler_promotes else None
     grid = (ceil_div(problem.m, tile.m) * ceil_div(problem.n, tile.n),)
     numbers = (
         *(problem.m, problem.n, problem.k, *problem.out.strides, problem.bias.strides[1] if problem.bias else 0),

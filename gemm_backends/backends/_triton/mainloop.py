@@ -3,8 +3,8 @@
 A tile is cut into panels of rows of each operand, and has an accumulator for each pair of panels. They take turns with
 one set of registers for a dot's partial result, which lets a tile be nearly twice as large.
 
-An operand's FORM is `gemm.Form`. A panel is where its rows' codes start, which rows exist, and where their scales
-start: one number if they share them.
+An operand's FORM is `mainloop_arguments.Form`. A panel is where its rows' codes start, which rows exist, and
+where their scales start: one number if they share them.
 """
 
 import triton
@@ -12,7 +12,7 @@ import triton.language as tl
 
 from gemm_backends._casts.codec import decode, scale_value
 from gemm_backends._casts.grid import block_of
-from gemm_backends.backends._accumulator import outer, promoted
+from gemm_backends.backends._accumulator import outer, promoted, scale_total
 from gemm_backends.backends._triton.fusion import source_rows
 from gemm_backends.backends._triton.tiles import MX_BLOCK
 
@@ -184,8 +184,9 @@ def accumulate(
         a_next = _load_scales(a_scale, a_scale_k_stride, a_panels, begin, k, TILE_K, UNROLL, ACC_MODE, A)
         b_next = _load_scales(b_scale, b_scale_k_stride, b_panels, begin, k, TILE_K, UNROLL, ACC_MODE, B)
 
-    for step in tl.range(first_step, last_step, num_stages=STAGES):
-        start = tl.cast(step, INDEX) * (TILE_K * UNROLL)
+    # Counted from zero, or Triton 3.8 can lose the alignment of `start`, and then loads single bytes.
+    for step in tl.range(last_step - first_step, num_stages=STAGES):
+        start = tl.cast(first_step + step, INDEX) * (TILE_K * UNROLL)
         wanted = start + AHEAD * TILE_K * UNROLL
         a_scales = _load_scales(a_scale, a_scale_k_stride, a_panels, wanted, k, TILE_K, UNROLL, ACC_MODE, A)
         b_scales = _load_scales(b_scale, b_scale_k_stride, b_panels, wanted, k, TILE_K, UNROLL, ACC_MODE, B)
@@ -208,3 +209,29 @@ def accumulate(
                     sums += (total,)
             accumulators = sums
     return accumulators
+
+
+@triton.jit
+def _last_scale(scale: tl.tensor, rows: tl.tuple, FORM: tl.constexpr) -> tl.tensor:
+    found = tl.full((), 1.0, tl.float32)
+    if scale is not None and not FORM.in_loop:
+        found = scale_value(tl.load(scale + rows[2]))
+    return found
+
+
+@triton.jit
+def finished(
+    acc: tl.tensor,
+    a_scale: tl.tensor,
+    a_panel: tl.tuple,
+    A: tl.constexpr,
+    b_scale: tl.tensor,
+    b_panel: tl.tuple,
+    B: tl.constexpr,
+) -> tl.tensor:
+    """One of the accumulators as `a`'s rows by `b`'s, times the scales that the loop left out."""
+    if A.right:
+        acc = tl.trans(acc)
+    if not B.in_loop or (a_scale is not None and not A.in_loop):
+        acc = scale_total(acc, _last_scale(a_scale, a_panel, A), _last_scale(b_scale, b_panel, B))
+    return acc

@@ -24,6 +24,7 @@ _LEAST_SPLIT_K = 512
 _SPARE_BYTES = 3072  # of shared memory, for barriers and scales
 _LARGE_ROWS = 256  # `gemm_large` is for more
 _SHORT_OFFSETS = 2**31 - 2**16  # below this 32 bits hold every offset, with room for the steps that are loaded ahead
+_SCALED_COLUMNS = 64
 _MIN_DOT_K = 16
 _MIN_FP8_DOT_K = 32
 
@@ -94,6 +95,8 @@ def listed_tiles(problem: Problem, device: Device, roomy: bool = False) -> Itera
         tile = replace(tile, scales_ahead=entry.scales_ahead, options=options)
         if problem.kind == "grouped_k":
             tile = replace(tile, panels=(1, 1), unroll=1)
+        if k < PROMOTION_INTERVAL and scales_columns(problem, tile):  # whose addresses and values wait in registers
+            tile = replace(tile, n=min(tile.n, _SCALED_COLUMNS))
         is_plain = dot == "float8" and not (roomy or problem.kind == "grouped_k" or scales_columns(problem, tile))
         if ("scaled" if dot == "scaled" else "float8" if is_plain else "other") in entry.serves:
             yield entry, with_stages(problem, tile, entry.stages, device)
