@@ -129,10 +129,10 @@ def _seconds(route: str, use: Portable, device: Device) -> float:
 def _work(problem: Problem, tile: tiles.GemmTiles, device: Device, large: bool) -> tuple[float, float, float]:
     """BF16 operations, FP8 operations and moved bytes."""
     count = tile.count(problem)
-    runs = problem.out.groups or 1  # of K, each with tiles of its own
+    runs = (problem.out.groups or 1) * tile.splits  # of K, each with tiles of its own
     longest = tile.k if device.facts.small_tiles else tiles.longest_dot(problem, device)
     # Idle SMs count as work. So do short steps along K, short tiles, and a scale for each column at every step.
-    idle, steps = max(1.0, device.multiprocessors / (count * runs * tile.splits)), tiles.PROMOTION_INTERVAL / longest
+    idle, steps = max(1.0, device.multiprocessors / (count * runs)), tiles.PROMOTION_INTERVAL / longest
     cost = device.costs["triton.tiles"]
     flops = 2 * count * tile.m * tile.n * (problem.k + runs * cost.epilogue_k) * idle * steps**cost.short_steps_compute
     flops *= getattr(cost, f"rows_{tile.m}", 1)

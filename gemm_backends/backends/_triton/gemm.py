@@ -125,7 +125,7 @@ def gemm_kernel(
             rows = top + tl.arange(0, TILE_M)
             wanted &= tl.max(tl.load(flags + rows, rows < end, other=0)) != 0
         if wanted:
-            tokens, weights = (), ()
+            tokens, weights = (), ()  # type: tl.tuple, tl.tuple
             for p in tl.static_range(PANELS_M):
                 tokens += (
                     panel(top + p * ROWS, end, picks, a_row_stride, a_block_rows, a_scale_row_stride, ROWS, A_FORM),
@@ -143,7 +143,7 @@ def gemm_kernel(
             )  # fmt: skip
 
             for p in tl.static_range(PANELS_M):
-                parts = ()
+                parts = ()  # type: tl.tuple
                 for q in tl.static_range(PANELS_N):
                     acc = sums[p * PANELS_N + q]
                     parts += (finished(acc, a_scale, tokens[p], A_FORM, weight_scale, weights[q], B_FORM),)

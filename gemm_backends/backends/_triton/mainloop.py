@@ -88,7 +88,7 @@ def _load_scales(
     FORM: tl.constexpr,
 ) -> tl.tuple:
     """For each dot of a step, and within that each panel. Those past the end of K repeat the last."""
-    found = ()
+    found = ()  # type: tl.tuple
     for dot in tl.static_range(UNROLL):
         for each in tl.static_range(len(panels)):
             first, rows = start + dot * TILE_K, panels[each][2]
@@ -175,7 +175,7 @@ def accumulate(
     DOWN: tl.constexpr = len(a_panels)
     ACROSS: tl.constexpr = len(b_panels)
     INDEX: tl.constexpr = a_panels[0][0].dtype
-    accumulators = ()
+    accumulators = ()  # type: tl.tuple
     for _ in tl.static_range(DOWN * ACROSS):
         acc = tl.zeros((a_panels[0][0].shape[0], b_panels[0][0].shape[0]), tl.float32)
         accumulators += (tl.trans(acc) if A.right else acc,)
@@ -193,7 +193,7 @@ def accumulate(
         if AHEAD:
             a_scales, a_next, b_scales, b_next = a_next, a_scales, b_next, b_scales
         for dot in tl.static_range(UNROLL):
-            tokens, weights, sums = (), (), ()
+            tokens, weights, sums = (), (), ()  # type: tl.tuple, tl.tuple, tl.tuple
             for i in tl.static_range(DOWN):
                 tokens += (_load_codes(a, a_k_stride, a_panels[i], start + dot * TILE_K, k, TILE_K, DOT, A),)
             for j in tl.static_range(ACROSS):
