@@ -95,7 +95,7 @@ def listed_tiles(problem: Problem, device: Device, roomy: bool = False) -> Itera
         tile = replace(tile, scales_ahead=entry.scales_ahead, options=options)
         if problem.kind == "grouped_k":
             tile = replace(tile, panels=(1, 1), unroll=1)
-        if k < PROMOTION_INTERVAL and scales_columns(problem, tile):  # whose addresses and values wait in registers
+        if tile.k <= MX_BLOCK and scales_columns(problem, tile):  # whose addresses and values wait in registers
             tile = replace(tile, n=min(tile.n, _SCALED_COLUMNS))
         is_plain = dot == "float8" and not (roomy or problem.kind == "grouped_k" or scales_columns(problem, tile))
         if ("scaled" if dot == "scaled" else "float8" if is_plain else "other") in entry.serves:
@@ -126,7 +126,8 @@ def _small_tiles(problem: Problem, device: Device, vectorised: bool) -> GemmTile
     if dot == "scaled":
         return GemmTiles(m, 128, k, 8, 2, dot, fold, swap=True)
     k = min(k, 32 if device.facts.small_tiles else 64)
-    tile = GemmTiles(m, 64, k, 4, 0, dot, fold, swap=dot != "float32" and (m < 64 or problem.a.scale is None))
+    swap = dot != "float32" and (m < 64 or problem.a.scale is None)
+    tile = GemmTiles(m, 64, k, 4 if vectorised else 8, 0, dot, fold, swap)
     tile = with_stages(problem, tile, 3 if vectorised else 2, device)
     return with_splits(problem, tile, vectorised * device.multiprocessors // tile.count(problem))
 
