@@ -24,6 +24,7 @@ KINDS = {
     "blockwise": ("1x128", "128x128", None, None),
     "weight gradient": ("1x128", "1x128", None, None),
     "mxfp8": ("mxfp8", "mxfp8", None, None),
+    "exact": ("1x128", "128x128", None, None),
     "bfloat16": (None, "128x128", None, None),
     "experts' first": ("1x128", "128x128", 4, "1x128"),
     "gated": ("1x128", "128x128", None, "wide"),
@@ -48,7 +49,8 @@ def problem_of(kind, device, size=1024):
         form = FORMATS[out_scaling]._replace(dtype=e4m3)
         result = Operand.dense((size, size // 2), form)
         out, epilogue = result.data, Epilogue(gate="silu", out_format=form, out_scale=result.scale)
-    return Problem(size, size, size, a, b, out, epilogue, kind="grouped" if groups else "dense")
+    precision = "exact" if kind == "exact" else "high"
+    return Problem(size, size, size, a, b, out, epilogue, precision, "grouped" if groups else "dense")
 
 
 def launch(problem, tile, device):

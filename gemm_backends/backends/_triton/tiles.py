@@ -86,6 +86,8 @@ def listed_tiles(problem: Problem, device: Device, roomy: bool = False) -> Itera
     dot, k, fold = _arithmetic(problem, device, exact=problem.precision == "exact")
     if fold or dot == "float32" or device.facts.small_tiles:
         return
+    if dot == "float16" and not device.facts.converts:  # decoding both operands in software takes many registers
+        k = min(k, 64)
     for entry in device.limits.tiles[device.facts.tiles].entries:
         if entry.grouped not in (None, problem.groups is not None):
             continue
