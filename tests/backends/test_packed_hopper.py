@@ -19,6 +19,7 @@ from gemm_backends._engine.matrices import Side, weight_storage
 from gemm_backends._engine.planner import every_plan
 from gemm_backends._runtime import probe
 from gemm_backends._spec.plan import Steps
+from gemm_backends.backends._hopper import prefill_tiles
 from gemm_backends.backends._hopper.designs import DESIGNS
 from gemm_backends.backends._hopper.packed_tiles import MOST_SPLIT_TOKENS, SHAPES, Tiles
 
@@ -32,6 +33,7 @@ def run(tiles, a, weight, output, wide=None):
     description = dataclasses.replace(probe.describe(a.device), multiprocessors=2)
     held, _ = weight_storage(weight, True, F32, "high")
     route, given = ("packed", (a, None)) if torch.is_tensor(a) else ("packed_fp8", (a.data, a.scale))
+    route = "expanded" if isinstance(tiles, prefill_tiles.Tiles) else route
     gemm = Gemm(Side.of(*given, getattr(a, "block", (1, -1))), held, False, output, "high", "hopper", description)
     plans = every_plan(gemm.problem, description, {"hopper": registry.backends()["hopper"]})
     plan = next(plan for plan in plans if plan.route.name == route)
@@ -103,6 +105,15 @@ def test_every_code_under_every_kind_of_scale_is_exact(hopper_kernels, kind):
     given = a.to(dtype) if dtype else gb.ScaledTensor(a.to(torch.float8_e4m3fn), a.new_ones(len(a), 1), "rowwise")
     result = run(SMALL, given, weight, Output((len(a), 64), F32))
     assert torch.equal(result.cpu(), (a.double().cpu() @ values(weight).cpu().T).float())
+
+
+def test_expanding_for_the_prefill_kernel(hopper_kernels):
+    tiles = prefill_tiles.Tiles(128, 1)
+    check(hopper_kernels, "fp8", tiles, (70, 168, 992))
+    check(hopper_kernels, "fp8", tiles, (80, 72, 384), "silu", BF16, (3, 0, 70), True)
+    weight = gb.prepare(four_bit((64, 512), "mxfp4", hopper_kernels, 14))
+    ones = gb.ScaledTensor(torch.eye(512).to(torch.float8_e4m3fn), torch.ones(512, 1), "rowwise").to(hopper_kernels)
+    assert torch.equal(run(tiles, ones, weight, Output((512, 64), F32)).double(), values(weight).T)
 
 
 def test_mxfp4_scales_above_one_and_nan_reach_only_their_rows(hopper_kernels):

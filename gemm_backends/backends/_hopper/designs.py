@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from gemm_backends._formats.blocks import WHOLE
 from gemm_backends._formats.format import FORMATS
 from gemm_backends._runtime import launches, vendor
 from gemm_backends._runtime.launches import GIVEN, Launch
@@ -19,11 +20,13 @@ from gemm_backends.backends import Kernel
 from gemm_backends.backends._hopper import (
     decode,
     decode_tiles,
+    expand_weight,
     packed,
     packed_tiles,
     prefill,
     prefill_tiles,
     rebase,
+    source,
     widen_tokens,
 )
 from gemm_backends.backends._hopper.prefill_tiles import Rows
@@ -233,11 +236,42 @@ class _Packed(Design[packed_tiles.Tiles]):
         return packed.scratch_bytes(problem, self.is_wide)
 
 
+class _Expanded(_Prefill):
+    """With many rows, converting an MXFP4 weight once costs less than converting it for each tile."""
+
+    def applies(self, problem: Problem) -> bool:
+        a, fits = problem.a, problem.n * problem.k // expand_weight.PIECE <= MAX_EXTENT
+        if not (problem.b.row_scale and fits and a.data.dtype in source.PTX_TYPES and super().applies(problem)):
+            return False
+        return decode_tiles.scale_step(expand_weight.expanded(problem)) in (WHOLE, decode_tiles.STAGE_K)
+
+    def terms(self, problem: Problem) -> dict[str, Any]:
+        own = {"multiples": (1, 1, packed.K_MULTIPLE), "takes": ("offsets", "norms", "rows", "out_scale", "row_scale")}
+        return own | _prefill_fuses(problem)
+
+    def ranked(self, problem: Problem, device: Device) -> list[tuple[float, prefill_tiles.Tiles]]:
+        if expand_weight.cta_count(problem) > MAX_EXTENT:
+            return []
+        options = prefill_tiles.ranked(expand_weight.expanded(problem), Rows.ALL, device)
+        return _launchable(options, problem, expand_weight.seconds(problem, device))
+
+    def launches(self, problem: Problem, tiles: prefill_tiles.Tiles, device: Device) -> list[Launch]:
+        multiply = prefill.launch({Rows.ALL: expand_weight.expanded(problem)}, tiles, device, [expand_weight.AT])
+        return [expand_weight.launch(problem), multiply]
+
+    def scratch_bytes(self, problem: Problem) -> int:
+        return expand_weight.expanded(problem).b.data.bytes
+
+
 FP8_DESIGNS: dict[str, Design[Any]] = {
     "decode": _Decode(),
     "widened": _Widened(),
     "prefill": _Prefill(),
     "rebased": _Rebased(),
 }
-FOUR_BIT_DESIGNS: dict[str, Design[Any]] = {"packed": _Packed(True), "packed_fp8": _Packed(False)}
+FOUR_BIT_DESIGNS: dict[str, Design[Any]] = {
+    "packed": _Packed(True),
+    "packed_fp8": _Packed(False),
+    "expanded": _Expanded(),
+}
 DESIGNS = FP8_DESIGNS | FOUR_BIT_DESIGNS

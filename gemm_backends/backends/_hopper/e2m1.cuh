@@ -1,7 +1,7 @@
 // Converts a word of eight E2M1 codes, exactly, with no instruction for it.
 #pragma once
 
-#include "numbers.cuh"
+#include "codes.cuh"
 
 // Bits of `first` where `mask` has ones, and of `second` elsewhere. Left to itself the compiler takes more steps.
 inline __device__ u32 select_bits(u32 mask, u32 first, u32 second) {
@@ -32,7 +32,14 @@ inline __device__ u32 permute_bytes(u32 low, u32 high, u32 selectors) {
   return bytes;
 }
 
-// To e4m3, in order. `magnitudes` has a byte for each of the eight.
+// The eight as e4m3 bytes, times 2^(binade - 8). They are exact up to binade 14. Zero stays zero in any, so a block of
+// zeros may have any scale.
+inline __device__ uint2 e2m1_magnitudes(u32 binade) {
+  const float scale = power_of_two(kE8m0One - 8 + binade);
+  return {narrow({0, 0.5f, 1, 1.5f}, scale), narrow({2, 3, 4, 6}, scale)};
+}
+
+// To e4m3, in order.
 inline __device__ uint2 e2m1_as_e4m3(u32 codes, uint2 magnitudes) {
   const u32 sizes = codes & 0x77777777, even = codes << 4;
   return {permute_bytes(magnitudes.x, magnitudes.y, sizes) | (__byte_perm(even, codes, 0x5140) & 0x80808080),

@@ -37,12 +37,13 @@ class Tiles(NamedTuple):
     ctas_per_sm: int
 
     @staticmethod
-    def of(pieces: int, threads: int) -> "Tiles":
-        """The most lanes that a row keeps busy, and the fewest batches of up to four loads."""
-        lanes = max(8, math.gcd(pieces, 16)) if pieces <= 256 else 32
-        steps = ceil_div(pieces, lanes)
-        batch = ceil_div(steps, ceil_div(steps, 4))
-        return Tiles(lanes, batch, threads, (768 if batch == 4 else 1024) // threads)  # four loads need 80 registers
+    def of(pieces: int, is_first: bool) -> "Tiles":
+        """The most lanes that a row keeps busy, and the fewest batches of loads. Four need 80 registers."""
+        lanes = max(8, math.gcd(pieces, 16)) if pieces < 256 else 32
+        steps, threads = ceil_div(pieces, lanes), 128 if is_first else 256
+        most = 4 if is_first else 2 if steps % 2 == 0 and steps % 3 else 3
+        batch = ceil_div(steps, ceil_div(steps, most))
+        return Tiles(lanes, batch, threads, (768 if batch == 4 else 1024) // threads)
 
 
 def _piece(weight: Operand) -> int:
@@ -51,7 +52,7 @@ def _piece(weight: Operand) -> int:
 
 
 def _second(layer: ExpertLayer) -> Tiles:
-    return Tiles.of(layer.intermediate // _piece(layer.down), 256)
+    return Tiles.of(layer.intermediate // _piece(layer.down), False)
 
 
 def _between(layer: ExpertLayer) -> Matrix:
@@ -156,7 +157,7 @@ def _launch(layer: ExpertLayer, tiles: Tiles, is_first: bool) -> Launch:
 
 
 def both_launches(layer: ExpertLayer) -> list[Launch]:
-    first = Tiles.of(layer.x.shape[1] // _piece(layer.gate_up), 128)
+    first = Tiles.of(layer.x.shape[1] // _piece(layer.gate_up), True)
     return [_launch(layer, first, True), _launch(layer, _second(layer), False)]
 
 

@@ -13,33 +13,31 @@ inline __device__ void consume(const Arguments& a, Shared& shared) {
   const ThreadCoords thread;
   Mainloop mainloop{shared, thread};
   OutRing::Place out_at;
-  for (TileRing::Place at;; shared.tile_ring.release(at, 1)) {
-    shared.tile_ring.wait_until_full(at);
-    const TileInputs& tile = shared.tiles[at.slot];
-    if (uniform(tile.tokens) == 0) return;
+  wait_for_previous_kernel(), let_next_kernel_start();
+  for_tiles(shared, [&](const Tile& tile, int slot) {
     Accumulators acc = {};
-    mainloop.run(tile, acc);
-    const Epilogue epilogue{a, tile, thread};
-    if (TEAMS > 1 || (MAY_SPLIT && a.split_k > 1)) return add_up_and_write(epilogue, shared, acc);
-    write_tile(epilogue, shared, out_at, acc);
-  }
+    const Bias bias(a, tile, thread);
+    mainloop.run(a, tile, shared.tile_scales[slot], acc);
+    if (TEAMS > 1 || (MAY_SPLIT && a.split_k > 1)) {
+      share_accumulators(shared, acc);
+      add_up_and_write({a, tile, shared.tile_scales[slot], thread, bias}, shared);
+    } else {
+      write_tile({a, tile, shared.tile_scales[slot], thread, bias}, shared, out_at, acc);
+    }
+  });
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, CTAS_PER_SM) packed(const __grid_constant__ Arguments a) {
   Shared& shared = shared_memory<Shared>();
   const int producer = uniform(threadIdx.x / 32) - kConsumers / 32;
   shared.w_ring.set_up(1 + 32 * kScaleWarps, kTeamThreads), shared.x_ring.set_up(1, kTeamThreads);
-  shared.tile_ring.set_up(32, kConsumers), shared.out_ring.set_up(kConsumers, 32);
+  shared.tile_ring.set_up(32, kThreads - 32), shared.out_ring.set_up(kConsumers, 32);
   if (threadIdx.x < 32) Barrier::publish();
-  if (!X_WIDE && threadIdx.x < 16) {
-    const float scale = power_of_two(kE8m0One - 8 + threadIdx.x);
-    shared.magnitudes[threadIdx.x] = {narrow({0, 0.5f, 1, 1.5f}, scale), narrow({2, 3, 4, 6}, scale)};
-  }
+  if (!X_WIDE && threadIdx.x < 16) shared.magnitudes[threadIdx.x] = e2m1_magnitudes(threadIdx.x);
   if (threadIdx.x == kConsumers) prefetch(a.x), prefetch(a.w);
-  if (producer >= 0) prefetch_weight(a);
   __syncthreads();
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  // Without groups the tiles are known at once, and each warp waits only before it touches global memory.
+  if (GROUPED) wait_for_previous_kernel(), let_next_kernel_start();
   if (GROUPED && refuse_bad_offsets<kThreads>(a)) return;
 
   if (producer < 0) {
@@ -48,10 +46,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, CTAS_PER_SM) packed(const
   } else {
     if constexpr (REGISTERS) shrink_registers<40>();
     if (producer < kScaleWarps) produce_weight(a, shared, producer);
-    if (producer == 2) produce_tokens(a, shared);
-    if (producer == 3) produce_tiles(a, shared);
 #if OUT_STAGES
-    if (producer == 1 && a.split_k == 1) store_chunks(a, shared);
+    if (producer == 1) store_chunks(a, shared);
 #endif
+    if (producer == 2) produce_tokens(a, shared);
+    if (producer == 3) schedule_tiles(a, shared);
   }
 }

@@ -26,10 +26,9 @@ _WORD = 4  # the fewest bytes of scales that can be copied
 _SHARED_BYTES, _RESERVED_BYTES = 228 * 1024, 1024  # of an SM, and for each CTA on it
 _WIDTH = 128  # the most tokens in one FP8 wgmma, whose partial results need registers too
 _PRODUCER_REGISTERS = 40
-_PREFETCHED_BYTES = 64 * 1024  # for each SM
 _SHARE = 32  # values of a row, that a thread arranges
 _FEW_ROWS, _ARRANGING_THREADS = 2048, 256
-_CHUNK_TOKENS, _MOST_STAGES = 64, 12
+_CHUNK_TOKENS, _OUT_BOX_TOKENS, _MOST_STAGES = 64, 16, 12
 _STAGED = True
 _OVERLAP = True
 _X_STAGES = None
@@ -42,9 +41,10 @@ def takes_wide(problem: Problem) -> bool:
 
 
 def takes_fp8(problem: Problem) -> bool:
-    a = problem.a
+    a, by_row = problem.a, problem.b.row_scale
     return (
-        problem.b.row_scale is not None
+        by_row is not None
+        and (by_row.strides[0], math.gcd(by_row.alignment, by_row.shape[0], _WORD)) == (1, _WORD)
         and problem.precision != "exact"
         and a.data.dtype in (E4M3, torch.float8_e5m2)
         and a.scale is not None
@@ -82,8 +82,8 @@ def arranging_seconds(problem: Problem, is_wide: bool, device: Device) -> float:
 
 def _arranging(problem: Problem, is_wide: bool) -> Launch:
     a = problem.a
-    # A warp takes a row where there are rows enough, as it then waits for no other.
-    lanes = 32 if problem.m > _FEW_ROWS else min(round_up(ceil_div(problem.k, _SHARE), 32), 1024)
+    each = _SHARE * (2 if problem.m > _FEW_ROWS else 1)
+    lanes = min(round_up(ceil_div(problem.k, each), 32), 512)
     rows = max(1, _ARRANGING_THREADS // lanes) if problem.m > _FEW_ROWS // 8 else 1  # of a CTA
     macros = {
         "X_WIDE": a.is_wide,
@@ -108,25 +108,24 @@ def _arranging(problem: Problem, is_wide: bool) -> Launch:
     return Launch(function, ceil_div(problem.m, rows), arguments)
 
 
+def _stages_out(problem: Problem, tiles: Tiles) -> bool:
+    return _STAGED and tiles.tokens >= _WIDTH and tiles.rows >= 128 and stores_by_tma(problem)
+
+
 def _rings(problem: Problem, tiles: Tiles, boxes: int, scale_bytes: int) -> dict[str, int]:
     """The weight comes from memory and the tokens from the L2 cache, so the weight's ring reaches further ahead."""
     room = _SHARED_BYTES // tiles.ctas_per_sm - _RESERVED_BYTES
     slot_boxes = boxes if tiles.teams > 1 else max(1, min(boxes, 64 // tiles.tokens))
     x_slot, w_slot = slot_boxes * tiles.tokens * 128 + 16, tiles.rows * (128 + scale_bytes) + 16
-    out_stages = 2 * halves(problem) if tiles.tokens >= _WIDTH and stores_by_tma(problem) and _STAGED else 0
-    free = room - 8 * (tiles.tokens + 2 * tiles.rows) - 240
-    free -= out_stages * (_CHUNK_TOKENS * (2 * tiles.rows // halves(problem) + 16) + 16)
+    out_stages, tile_stages = 2 * halves(problem) * _stages_out(problem, tiles), 3
+    free = room - tile_stages * (4 * (tiles.tokens + tiles.rows) + 48) - 160
+    free -= out_stages * (_CHUNK_TOKENS * 2 * tiles.rows // halves(problem) + 16)
     x_stages = _X_STAGES or min(max(3, free * 2 // 5 // x_slot, 4 * (tiles.ctas_per_sm == 1)), 6)
     w_stages = min((free - x_stages * x_slot) // w_slot, _MOST_STAGES)
     if tiles.teams > 1:
         x_stages = w_stages = min(free // (x_slot + w_slot), 16) // tiles.teams * tiles.teams
-    return {
-        "SLOT_BOXES": slot_boxes,
-        "X_STAGES": x_stages,
-        "W_STAGES": w_stages,
-        "OUT_STAGES": out_stages,
-        "SHARED_BYTES": room,
-    }
+    stages = {"X_STAGES": x_stages, "W_STAGES": w_stages, "OUT_STAGES": out_stages, "TILE_STAGES": tile_stages}
+    return {"SLOT_BOXES": slot_boxes, **stages, "SHARED_BYTES": room}
 
 
 def _registers(tiles: Tiles) -> int:
@@ -184,10 +183,12 @@ def both_launches(problem: Problem, tiles: Tiles, is_wide: bool, device: Device)
         min(problem.m, tiles.tokens, 64 if problem.groups else _WIDTH),
     )
     assert b.scale is not None
+    out_map = source.tensor_map(GIVEN.out, problem.out, problem.out.shape, _OUT_BOX_TOKENS)
     by_row = b.global_scale or (None if is_wide else b.row_scale)
     arguments: Struct = {
         "x": TensorMap(in_scratch(0), problem.m, row_bytes, row_bytes, box_tokens),
         "w": source.tensor_map(GIVEN.b, b.data.in_items(), (problem.n, problem.k // 2), tiles.rows // halves(problem)),
+        **({"out_map": out_map} if _stages_out(problem, tiles) else {}),
         "x_scale": in_scratch(problem.m * row_bytes),
         "w_scale": GIVEN.b_scale,
         "row_scale": GIVEN.global_scale if b.global_scale else GIVEN.row_scale,
@@ -197,7 +198,6 @@ def both_launches(problem: Problem, tiles: Tiles, is_wide: bool, device: Device)
         **source.gemm_members(problem),
         "box_tokens": box_tokens,
         "split_k": tiles.split_k,
-        "prefetched": _PREFETCHED_BYTES // (tiles.rows * 128 * tiles.ctas_per_sm),
     }
     multiply = Launch(_function(problem, tiles, is_wide), tiles.ctas(problem, device), arguments, tiles.split_k)
     return [_arranging(problem, is_wide), multiply]

@@ -3,16 +3,39 @@
 
 #include "packed_mainloop.cuh"
 
+// Of a thread's two rows. It is asked for before the mainloop, and not looked at until after it.
+struct Bias {
+  u32 bits[2] = {};
+
+  __device__ Bias(const Arguments& a, const Tile& tile, const ThreadCoords& thread) {
+    if ((GROUPED && !GROUP_BIAS) || !a.bias || tile.first_stage == tile.end_stage) return;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const i64 index = tile.group * a.bias_group_stride + tile.valid_row(a, thread.row_of(i)) * a.bias_stride;
+      bits[i] = load_bits(a.bias, a.bias_type, index);
+    }
+  }
+};
+
 // For a thread's accumulators of eight tokens: two neighbours of them, in each of its two rows.
 struct Epilogue {
   const Arguments& a;
-  const TileInputs& tile;
+  const Tile& tile;
+  const TileScales& scales;
   const ThreadCoords& thread;
-  const float w[2] = {tile.w[thread.row_of(0)], tile.w[thread.row_of(1)]};
-  const float bias[2] = {tile.bias[thread.row_of(0)], tile.bias[thread.row_of(1)]};
-  const int column = tile.column + (IN_PAIRS ? thread.row & ~1 : 0), own = 2 * thread.quarter;
+  const Bias& given;
+  const bool is_tail = GROUPED && tile.first_stage == tile.end_stage;  // which has no scales
+  const float w[2] = {factor(0), factor(1)};
+  const float bias[2] = {from_bits(a.bias_type, given.bits[0]), from_bits(a.bias_type, given.bits[1])};
+  const int column = tile.row / kHalves + (IN_PAIRS ? thread.row & ~1 : 0), own = 2 * thread.quarter;
   const int tokens = IN_PAIRS && column >= a.n ? 0 : tile.tokens - own;
   const i64 first = (tile.token + own) * a.out_m_stride;
+
+  __device__ float factor(int which) const {
+    if (is_tail || (X_WIDE && !NVFP4)) return 1;
+    return NVFP4 ? __uint_as_float(scales.w[thread.row_of(which)])
+                 : from_e8m0(row_scale(a, tile, scales, thread.row_of(which)));
+  }
 
   __device__ void store(i64 row, int place, float value) const {
     if (column + place >= a.out_columns()) return;
@@ -22,7 +45,7 @@ struct Epilogue {
 
   // For one of the two tokens. The row's scale is at most one beside FP8 tokens, so it comes first.
   __device__ float2 finish(int eight, int which, const Floats<4>& acc) const {
-    const float x = X_WIDE ? kShortfall : reinterpret_cast<const Floats<2>*>(tile.x + 8 * eight + own)->at[which];
+    const float x = X_WIDE ? kShortfall : reinterpret_cast<const Floats<2>*>(scales.x + 8 * eight + own)->at[which];
     return {fmaf(acc.at[which] * w[0], x, bias[0]), fmaf(acc.at[2 + which] * w[1], x, bias[1])};
   }
 
@@ -45,12 +68,13 @@ struct Epilogue {
     }
   }
 
-  __device__ void stage(int eight, const Floats<4>& acc, u8 (&chunk)[kChunkTokens][kOutPitch]) const {
+  __device__ void stage(int eight, const Floats<4>& acc, u8 (&chunk)[kOutBoxes][kChunkTokens * 128]) const {
+    const int byte = 2 * (GATE ? thread.row : thread.row & ~1);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const float2 rows = finish(eight, i, acc);
       u8* const target =
-          chunk[own] + (8 * eight % kChunkTokens + i) * kOutPitch + 2 * (GATE ? thread.row : thread.row & ~1);
+          chunk[byte / 128] + ((own + i) * 128 + (byte % 128 ^ (own + i) * 16)) + 8 * eight % kChunkTokens * 128;
       if (GATE) *reinterpret_cast<u16*>(target) = pack(OUT_TYPE, gated(rows.x, rows.y), 0);
       if (!GATE) *reinterpret_cast<u32*>(target) = in_order(rows);
     }
@@ -62,31 +86,33 @@ inline __device__ Floats<4> eight_of(const Accumulators& acc, int index) {
 }
 
 #if OUT_STAGES
-// A consumer warp has only 16 or 32 bytes of a token's row, and stores that small would take longer than a short tile's
-// mainloop. So one producer warp writes whole lines, while the next tile is under way.
+// A consumer warp has only 16 or 32 bytes of a token's row, and stores that small would take long. So a producer warp
+// writes whole lines, while the next tile is under way. TMA would not stop at the end of a group: it copies those rows.
 inline __device__ void store_chunks(const Arguments& a, Shared& shared) {
-  constexpr int kAcross = kOutRowBytes / 16, kApart = 32 / kAcross, kBatch = 4;
-  const int piece = threadIdx.x % kAcross, own = threadIdx.x % 32 / kAcross;
   OutRing::Place at;
-  for (TileScheduler tile(a); tile.next();) {
-    const int column = tile.row / kHalves + 8 * piece, tokens = column < a.out_columns() ? tile.tokens() - own : 0;
-    u16* target = static_cast<u16*>(a.out) + (tile.token + own) * a.out_m_stride + column;
+  for_tiles(shared, [&](const Tile tile, int) {
 #pragma unroll 1
-    for (int first = 0; first < tile.tokens(); first += kChunkTokens, shared.out_ring.release(at, 1)) {
+    for (int first = 0; a.split_k == 1 && first < tile.tokens; first += kChunkTokens, shared.out_ring.release(at, 1)) {
+      const int tokens = min(tile.tokens - first, kChunkTokens),
+                whole = GROUPED ? tokens / kOutBoxTokens * kOutBoxTokens : tokens;
       shared.out_ring.wait_until_full(at);
+#pragma unroll
+      for (int box = 0; box < kOutBoxes; ++box) {
+        const u8* const staged = shared.out[at.slot][box];
+        const int column = tile.row / kHalves + 64 * box, piece = threadIdx.x % 8;
 #pragma unroll 1
-      for (int row = 0; row < kChunkTokens; row += kBatch * kApart) {
-        uint4 pieces[kBatch];
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i)
-          pieces[i] = reinterpret_cast<const uint4*>(shared.out[at.slot][own + row + i * kApart])[piece];
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i, target += kApart * a.out_m_stride) {
-          if (first + row + i * kApart < tokens) *reinterpret_cast<uint4*>(target) = pieces[i];
+        for (int row = 0; row < whole; row += kOutBoxTokens) {
+          if (elected()) tma_store(a.out_map, tile.token + first + row, 2 * column, shared_address(staged + row * 128));
+        }
+#pragma unroll 1
+        for (int row = whole + threadIdx.x % 32 / 8; row < tokens && column + 8 * piece < a.out_columns(); row += 4) {
+          u16* const target = static_cast<u16*>(a.out) + (tile.token + first + row) * a.out_m_stride + column;
+          reinterpret_cast<uint4*>(target)[piece] = reinterpret_cast<const uint4*>(staged)[8 * row + (piece ^ row % 8)];
         }
       }
+      tma_store_wait();
     }
-  }
+  });
 }
 #endif
 
@@ -101,6 +127,7 @@ inline __device__ void write_tile(const Epilogue& epilogue, Shared& shared, OutR
 #pragma unroll
     for (int i = first / 8; i < (first + kChunkTokens) / 8; ++i)
       epilogue.stage(i, eight_of(acc, i), shared.out[at.slot]);
+    async_proxy_fence();
     shared.out_ring.full[at.slot].arrive(), at.advance();
 #else
 #pragma unroll
@@ -109,15 +136,18 @@ inline __device__ void write_tile(const Epilogue& epilogue, Shared& shared, OutR
   }
 }
 
-// The CTAs and teams take the warps' eights in turn. The producers have ended, and so count as having passed each
-// barrier.
-inline __device__ void add_up_and_write(const Epilogue& epilogue, Shared& shared, const Accumulators& acc) {
-  const int splits = epilogue.a.split_k, eights = (epilogue.tile.tokens - 1) / 8 + 1;
-  cta_barrier();  // the accumulators take the place of the tiles
+// The producers end, and so count as having passed each barrier.
+inline __device__ void share_accumulators(Shared& shared, const Accumulators& acc) {
+  cta_barrier();  // the accumulators take the place of the stages
 #pragma unroll
   for (int i = 0; i < TOKENS / 8; ++i) reinterpret_cast<Floats<4>&>(shared.acc[i][threadIdx.x]) = eight_of(acc, i);
   cluster_sync();
-  constexpr int kBatch = TOKENS <= 32 ? 1 : 4, kAtOnce = TOKENS <= 32 ? 4 : 2;
+}
+
+// The CTAs and teams take the warps' eights in turn. A batch's loads are under way together.
+inline __device__ void add_up_and_write(const Epilogue& epilogue, Shared& shared) {
+  constexpr int kBatch = TOKENS <= 32 ? 1 : TOKENS / 16, kAtOnce = TOKENS <= 32 ? 8 : 3;
+  const int splits = epilogue.a.split_k, eights = (epilogue.tile.tokens - 1) / 8 + 1;
   const int own = threadIdx.x % kTeamThreads, parts_in_all = splits * TEAMS;
   const int turn = (blockIdx.x + own / 32) % splits + threadIdx.x / kTeamThreads * splits;
 #pragma unroll 1

@@ -21,12 +21,17 @@ struct ThreadCoords {
   __device__ int row_of(int which) const { return !which ? row : GATE ? row + kRows / 2 : row ^ 1; }
 };
 
+inline __device__ u32 row_scale(const Arguments& a, const Tile& tile, const TileScales& scales, int row) {
+  return scales.w[row] >> tile.valid_row(a, row) % 4 * 8 & 0xFF;
+}
+
 // A stage of the weight, as one thread sees it. Each box of the tokens meets four registers in each of four wgmmas.
 struct WeightStage {
   const Shared& shared;
   const ThreadCoords& thread;
   const u32 offsets;  // from a row's scales to their `magnitudes`, in each byte
   u32 slot, scales[2], codes[2][4];
+  uint2 magnitudes[2];
   bool is_large = false;
 
   __device__ void begin(u32 landed) {
@@ -50,6 +55,8 @@ struct WeightStage {
       const int row = thread.row_of(i), piece = (2 * thread.quarter + half) ^ row % 8;
       const uint4 four = *reinterpret_cast<const uint4*>(shared.w[slot] + row * 128 + piece * 16);
       codes[i][0] = four.x, codes[i][1] = four.y, codes[i][2] = four.z, codes[i][3] = four.w;
+      const u8* const entry = reinterpret_cast<const u8*>(shared.magnitudes) + byte_of(i, half);
+      if (!X_WIDE) magnitudes[i] = *reinterpret_cast<const uint2*>(entry);
     }
   }
 
@@ -78,15 +85,12 @@ struct WeightStage {
       left[i / 4][i % 4] = fold(left[i / 4][i % 4], from_e8m0(max(byte_of(i % 2, box / 2), kE8m0One)));
   }
 #else
-  // A block of zeros may have any scale, and is zeros under each of the `magnitudes`.
-  __device__ void convert(int box, u32 (&left)[4][4]) const {
+  __device__ void convert(int, u32 (&left)[4][4]) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const u8* const entry = reinterpret_cast<const u8*>(shared.magnitudes) + byte_of(i, box);
-      const uint2 magnitudes = *reinterpret_cast<const uint2*>(entry);
 #pragma unroll
       for (int word = 0; word < 4; ++word) {
-        const uint2 eight = e2m1_as_e4m3(codes[i][word], magnitudes);
+        const uint2 eight = e2m1_as_e4m3(codes[i][word], magnitudes[i]);
         left[word][i] = eight.x, left[word][2 + i] = eight.y;
       }
     }
@@ -95,6 +99,8 @@ struct WeightStage {
 };
 
 struct Mainloop {
+  // The next tokens are awaited before the running wgmmas, which also keeps ptxas from converting only after those.
+  static constexpr bool kLooksAhead = OVERLAP && SLOT_BOXES == 1;
   Shared& shared;
   const ThreadCoords& thread;
   const u32 first_box = uniform(tile_descriptor(shared.x, 0));
@@ -103,7 +109,7 @@ struct Mainloop {
 
   template <int kAcc>
   __device__ void issue(int box, int piece, const u32 (&left)[4][4], float (&target)[kAcc]) {
-    if (box % SLOT_BOXES == 0 && piece == 0) shared.x_ring.wait_until_full(x_at);
+    if (!kLooksAhead && box % SLOT_BOXES == 0 && piece == 0) shared.x_ring.wait_until_full(x_at);
     const u32 tokens = first_box + (x_at.slot * SLOT_BOXES + box % SLOT_BOXES) * (kBoxBytes / 16) + piece * kAcc * 16;
     wgmma_fence();
 #pragma unroll
@@ -121,49 +127,61 @@ struct Mainloop {
     for (int i = 0; !X_WIDE && i < kAcc; ++i) acc[i] += partial[i], pin(acc[i]);
   }
 
-  __device__ void convert(int box, WeightStage& weight, u32 (&left)[4][4]) {
+  __device__ void load(int box, WeightStage& weight) {
     if (box == 0) shared.w_ring.wait_until_full(w_at), weight.begin(w_at.slot);
     if (box % (kBoxes / 2) == 0) weight.load(box / (kBoxes / 2));
+  }
+
+  __device__ void convert(int box, WeightStage& weight, u32 (&left)[4][4]) {
     weight.convert(box, left);
 #pragma unroll
     for (int i = 0; i < 16; ++i) pin(left[i / 4][i % 4]);
     if (box == kBoxes / 2) shared.w_ring.release(w_at, TEAMS);
   }
 
-  // For the first `kTokens`. With OVERLAP, a box is converted while the one before it is multiplied.
+  // For the first `kTokens`. A box is loaded while the one before it is multiplied, and with OVERLAP also converted.
+  // The last conversion is of no use, but a branch would keep it from being mixed in with the wgmmas.
   template <int kTokens>
   __device__ void add_stages(int stages, WeightStage& weight, Accumulators& all) {
     constexpr int kAcc = (kTokens < WIDTH ? kTokens : WIDTH) / 2, kCount = kTokens / 2 / kAcc;  // of the pieces
     auto& acc = reinterpret_cast<float(&)[kCount][kAcc]>(all);
     u32 left[2][4][4];
     float partial[kAcc];
+    load(0, weight);
     if (OVERLAP) convert(0, weight, left[0]);
+    if (kLooksAhead) shared.x_ring.wait_until_full(x_at);
 #pragma unroll 1
     do {
       --stages;
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box) {
+        const int next = (box + 1) % kBoxes;
         if (!OVERLAP) convert(box, weight, left[box % 2]);
 #pragma unroll
         for (int piece = 0; piece < kCount; ++piece) {
           const bool is_last = piece == kCount - 1;
+          if (is_last && (next > 0 || stages > 0)) load(next, weight);
           issue(box, piece, left[box % 2], X_WIDE ? acc[piece] : partial);
-          if (OVERLAP && is_last && (box + 1 < kBoxes || stages > 0))
-            convert((box + 1) % kBoxes, weight, left[(box + 1) % 2]);
+          if (is_last && OVERLAP) convert(next, weight, left[next % 2]);
+          if (is_last && kLooksAhead && (next > 0 || stages > 0)) {
+            TokenRing::Place ahead = x_at;
+            ahead.advance(), shared.x_ring.wait_until_full(ahead);
+          }
           finish(box, is_last, partial, acc[piece]);
         }
       }
     } while (stages > 0);
   }
 
-  __device__ void run(const TileInputs& tile, Accumulators& acc) {
+  __device__ void run(const Arguments& a, const Tile& tile, const TileScales& scales, Accumulators& acc) {
+    const int stages = (uniform(tile.end_stage - tile.first_stage) + TEAMS - 1 - thread.team) / TEAMS;
+    if (stages == 0) return;
     u32 offsets = 0;
+    if (!X_WIDE) shared.w_ring.wait_until_full(w_at);
 #pragma unroll
     for (int i = 0; !X_WIDE && i < 2; ++i)
-      offsets |= (8 - (__float_as_uint(tile.w[thread.row_of(i)]) >> 23) & 15) * (0x0101 << 16 * i);
+      offsets |= (8 - row_scale(a, tile, scales, thread.row_of(i)) & 15) * (0x0101 << 16 * i);
     WeightStage weight{shared, thread, offsets};
-    const int stages = (uniform(tile.stages) + TEAMS - 1 - thread.team) / TEAMS;
-    if (stages == 0) return;
     if constexpr (TOKENS == 256) {
       const int tokens = uniform(tile.tokens);
       if (GROUPED && tokens <= 64) return add_stages<64>(stages, weight, acc);
