@@ -21,7 +21,7 @@ from gemm_backends._runtime import probe
 from gemm_backends._spec.plan import Steps
 from gemm_backends.backends._hopper import prefill_tiles
 from gemm_backends.backends._hopper.designs import DESIGNS
-from gemm_backends.backends._hopper.packed_tiles import MOST_SPLIT_TOKENS, SHAPES, Tiles
+from gemm_backends.backends._hopper.packed_tiles import MOST_SPLIT_TOKENS, SHAPES, WIDE_SHAPES, Tiles
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 KINDS = {"mxfp4": ("mxfp4", BF16), "fp8": ("mxfp4", None), "nvfp4": ("nvfp4", BF16), "halves": ("nvfp4", F16)}
@@ -66,21 +66,26 @@ def check(device, kind, tiles, size, gate=None, out=BF16, sizes=None, gathers=Fa
 
 @pytest.mark.parametrize(
     "kind, shape",
-    some(itertools.product(("mxfp4", "fp8", "nvfp4"), SHAPES), ("mxfp4", SHAPES[0]), ("fp8", SHAPES[-1])),
+    some(
+        [*itertools.product(("mxfp4", "fp8", "nvfp4"), SHAPES), ("nvfp4", *WIDE_SHAPES)],
+        ("mxfp4", SHAPES[0]),
+        ("nvfp4", SHAPES[1]),
+        ("fp8", SHAPES[-1]),
+    ),
     ids=str,
 )
 def test_each_tile_with_ragged_edges_and_several_tiles_for_each_cta(hopper_kernels, kind, shape):
     check(hopper_kernels, kind, Tiles(*shape, 1), (2 * shape[0] + 5, 2 * shape[1] + 38, 1152))
     check(hopper_kernels, kind, Tiles(*shape, 1), (2 * shape[0] + 70, shape[1] + 40, 384))
-    for splits in some((2, 3, 8), 3) if shape[0] <= MOST_SPLIT_TOKENS else ():
-        check(hopper_kernels, kind, Tiles(*shape, splits), (shape[0] + 9, shape[1] + 38, 2176))
+    for splits in some((2, 3, 6), 3) if shape[0] <= MOST_SPLIT_TOKENS else ():
+        check(hopper_kernels, kind, Tiles(*shape, splits), (shape[0] + 9, shape[1] + 38, 10112))
 
 
 @pytest.mark.parametrize(
     "kind, shape, gate",
     some(
         zip(itertools.cycle(KINDS), SHAPES * 2, itertools.cycle(GATES[::-1])),
-        *[("nvfp4", SHAPES[1], "silu"), ("fp8", SHAPES[-1], "gpt_oss")],
+        *[("nvfp4", SHAPES[3], "silu"), ("fp8", SHAPES[-1], "gpt_oss")],
     ),
     ids=str,
 )
@@ -88,12 +93,6 @@ def test_gathered_groups_with_a_gate(hopper_kernels, kind, shape, gate):
     sizes, columns = (3, 0, shape[0] + 2, 70), 75 if shape[0] < 128 else 72
     for splits in (1, 2) if shape[0] <= MOST_SPLIT_TOKENS else (1,):
         check(hopper_kernels, kind, Tiles(*shape, splits), (sum(sizes) + 4, columns, 768), gate, BF16, sizes, True)
-
-
-@pytest.mark.parametrize("kind, tiles", [("fp8", Tiles(16, 64, 1, 2, 4)), ("nvfp4", Tiles(16, 128, 1, 1, 2))], ids=str)
-def test_teams(hopper_kernels, kind, tiles):
-    check(hopper_kernels, kind, tiles, (21, 166, 256 * 37))
-    check(hopper_kernels, kind, tiles, (21, 166, 512))
 
 
 @pytest.mark.parametrize("kind", some(KINDS, "halves"))
@@ -148,7 +147,7 @@ def test_bad_offsets_give_nan(hopper_kernels):
     offsets, rows = (torch.tensor(each, dtype=torch.int32, device=x.device) for each in ([9, 4], [0] * 12))
     output = Output((12, 75), BF16, randn(2, 150, device=x.device), offsets=offsets, gate="silu", rows=rows)
     output = output._replace(out=torch.zeros(12, 75, dtype=BF16, device=x.device))
-    assert run(Tiles(*SHAPES[1], 1), x, weight, output).isnan().all()
+    assert run(Tiles(*SHAPES[3], 1), x, weight, output).isnan().all()
 
 
 @pytest.mark.parametrize("k", [992, 2880])

@@ -4,7 +4,7 @@
 // A thread takes eight values from each quarter of a stage. Those are what four neighbouring threads of the GEMM
 // have in one word each, and the GEMM wants a register's worth from each quarter in turn.
 
-#include "codes.cuh"
+#include "e2m1.cuh"
 #include "hopper.cuh"
 
 constexpr int kBytes = X_WIDE ? 2 : 1, kRegisters = X_WIDE && !QUANTISES ? 4 : 2;  // the latter for eight values
@@ -44,18 +44,12 @@ struct Share {
   __device__ u32 word(int quarter, int which, float inverse) const {
     const Words<1>& own = quarters[quarter];
     if (!X_WIDE) return own.at[which];
-    if (!QUANTISES) return __byte_perm(own.at[which / 2], own.at[2 + which / 2], which % 2 ? 0x7632 : 0x5410);
+    if (!QUANTISES) return arranged_word(own.at, which / 2, which % 2);
     Floats<4> values;
     float ignored = 0;
 #pragma unroll
     for (int i = 0; i < 4; ++i) values.at[i] = observed(own.value(X_TYPE, 4 * which + i), ignored);
     return narrow(values, inverse);
-  }
-
-  __device__ void write(uint4* target, float inverse) const {
-#pragma unroll
-    for (int i = 0; i < kRegisters; ++i)
-      target[i] = {word(0, i, inverse), word(1, i, inverse), word(2, i, inverse), word(3, i, inverse)};
   }
 };
 
@@ -68,7 +62,7 @@ inline __device__ float largest_in_row(float amax, u32 warps) {
   return __uint_as_float(__reduce_max_sync(~0u, lane < warps ? of_warps[warp / warps * warps + lane] : 0));
 }
 
-extern "C" __global__ void __launch_bounds__(512) arrange_tokens(const __grid_constant__ Arguments a) {
+extern "C" __global__ void __launch_bounds__(1024) arrange_tokens(const __grid_constant__ Arguments a) {
   let_next_kernel_start();
   const int lane = threadIdx.x % a.lanes, row = blockIdx.x * (blockDim.x / a.lanes) + threadIdx.x / a.lanes;
   const int shares = ((a.k - 1) / 256 + 1) * 8;
@@ -76,29 +70,23 @@ extern "C" __global__ void __launch_bounds__(512) arrange_tokens(const __grid_co
   wait_for_previous_kernel();
   const int source = GATHERS ? a.rows[min(row, a.m - 1)] : min(row, a.m - 1);
   const u8* const data = a.data + source * a.stride_bytes;
-  Share own[] = {{a, data, lane}, {a, data, lane + a.lanes}};
+  Share own(a, data, lane);
   float scale = X_WIDE ? 0 : a.scale[source * a.scale_stride];
   if (QUANTISES) {
     float amax = 0;
 #pragma unroll 1
-    for (int index = lane + 2 * a.lanes; index < shares; index += 2 * a.lanes) {
-      const Share more[] = {{a, data, index}, {a, data, index + a.lanes}};
-      more[0].observe(amax), more[1].observe(amax);
-    }
-    own[0].observe(amax);
-    if (shares > a.lanes) own[1].observe(amax);
+    for (int index = lane + a.lanes; index < shares; index += a.lanes) Share(a, data, index).observe(amax);
+    own.observe(amax);
     scale = float32_scale(largest_in_row(amax, a.lanes / 32));
   }
   if (row >= a.m) return;
   if (kRegisters == 2 && lane == 0) a.new_scale[row] = scale;
-  uint4* const target = a.arranged + i64{row} * shares * kRegisters;
+  const float inverse = 1 / scale;
 #pragma unroll 1
-  for (int index = lane; index < shares;) {
+  for (int index = lane; index < shares; own = Share(a, data, index += a.lanes)) {
+    uint4* const target = a.arranged + (i64{row} * shares + index) * kRegisters;
 #pragma unroll
-    for (const Share& each : own) {
-      if (index < shares) each.write(target + index * kRegisters, 1 / scale);
-      index += a.lanes;
-    }
-    if (index < shares) own[0] = {a, data, index}, own[1] = {a, data, index + a.lanes};
+    for (int i = 0; i < kRegisters; ++i)
+      target[i] = {own.word(0, i, inverse), own.word(1, i, inverse), own.word(2, i, inverse), own.word(3, i, inverse)};
   }
 }

@@ -18,6 +18,7 @@ from gemm_backends._spec.problem import Problem
 from gemm_backends._spec.rows import with_rows, without_rows
 from gemm_backends.backends import Kernel
 from gemm_backends.backends._hopper import (
+    arrange_tokens,
     decode,
     decode_tiles,
     expand_weight,
@@ -226,14 +227,13 @@ class _Packed(Design[packed_tiles.Tiles]):
         return own | {"takes": takes, "gates": True, "gathers": True, "group_biases": True}
 
     def ranked(self, problem: Problem, device: Device) -> list[tuple[float, packed_tiles.Tiles]]:
-        options = packed_tiles.ranked(problem, self.is_wide, device)
-        return _launchable(options, problem, packed.arranging_seconds(problem, self.is_wide, device))
+        return _launchable(packed_tiles.ranked(problem, self.is_wide, device), problem)
 
     def launches(self, problem: Problem, tiles: packed_tiles.Tiles, device: Device) -> list[Launch]:
-        return packed.both_launches(problem, tiles, self.is_wide, device)
+        return packed.launches(problem, tiles, self.is_wide, device)
 
     def scratch_bytes(self, problem: Problem) -> int:
-        return packed.scratch_bytes(problem, self.is_wide)
+        return arrange_tokens.result_bytes(problem, self.is_wide)
 
 
 class _Expanded(_Prefill):

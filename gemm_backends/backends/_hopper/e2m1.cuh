@@ -32,6 +32,11 @@ inline __device__ u32 permute_bytes(u32 low, u32 high, u32 selectors) {
   return bytes;
 }
 
+// Of eight 16-bit values, the two that meet pair `2 * high + low` of `widen_e2m1`.
+inline __device__ u32 arranged_word(const u32 (&eight)[4], int high, int low) {
+  return permute_bytes(eight[high], eight[2 + high], low ? 0x7632 : 0x5410);
+}
+
 // The eight as e4m3 bytes, times 2^(binade - 8). They are exact up to binade 14. Zero stays zero in any, so a block of
 // zeros may have any scale.
 inline __device__ uint2 e2m1_magnitudes(u32 binade) {

@@ -1,7 +1,8 @@
 // out[m, n] = x[m, k] w[n, k]^T + bias, for an MXFP4 or NVFP4 weight, which is converted in registers.
 //
 // The weight is wgmma's 64-row operand. Beside wide tokens it becomes their type, with its blocks' scales folded in.
-// Beside FP8 tokens, an MXFP4 row becomes e4m3 under one scale. arrange_tokens.cu runs in front.
+// Beside FP8 tokens, an MXFP4 row becomes e4m3 under one scale. arrange_tokens.cu runs in front, unless the
+// tokens are few and wide: the kernel then ARRANGES them itself.
 //
 // CTAs stay on their SMs and work through the tiles. If there are too few for that, a cluster's CTAs share one
 // (split-K), and their accumulators meet in shared memory in a fixed order.
@@ -27,11 +28,12 @@ inline __device__ void consume(const Arguments& a, Shared& shared) {
   });
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, CTAS_PER_SM) packed(const __grid_constant__ Arguments a) {
+extern "C" __global__ void __launch_bounds__(kThreads, 1) packed(const __grid_constant__ Arguments a) {
   Shared& shared = shared_memory<Shared>();
   const int producer = uniform(threadIdx.x / 32) - kConsumers / 32;
   shared.w_ring.set_up(1 + 32 * kScaleWarps, kTeamThreads), shared.x_ring.set_up(1, kTeamThreads);
   shared.tile_ring.set_up(32, kThreads - 32), shared.out_ring.set_up(kConsumers, 32);
+  if (ARRANGES && threadIdx.x < X_STAGES) shared.arranged[threadIdx.x].init(128);
   if (threadIdx.x < 32) Barrier::publish();
   if (!X_WIDE && threadIdx.x < 16) shared.magnitudes[threadIdx.x] = e2m1_magnitudes(threadIdx.x);
   if (threadIdx.x == kConsumers) prefetch(a.x), prefetch(a.w);
@@ -51,5 +53,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, CTAS_PER_SM) packed(const
 #endif
     if (producer == 2) produce_tokens(a, shared);
     if (producer == 3) schedule_tiles(a, shared);
+#if ARRANGES
+    if (producer >= 4) arrange_in_place(shared);
+#endif
   }
 }

@@ -49,10 +49,6 @@ struct Epilogue {
     return {fmaf(acc.at[which] * w[0], x, bias[0]), fmaf(acc.at[2 + which] * w[1], x, bias[1])};
   }
 
-  __device__ u32 in_order(float2 rows) const {
-    return permute_bytes(pack(OUT_TYPE, rows.x, rows.y), 0, thread.row % 2 ? 0x1032 : 0x3210);
-  }
-
   __device__ void write(int eight, const Floats<4>& acc) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -60,7 +56,8 @@ struct Epilogue {
       const i64 row = first + (8 * eight + i) * a.out_m_stride;
       if (8 * eight + i >= tokens) continue;
       if (IN_PAIRS) {
-        *reinterpret_cast<u32*>(static_cast<u16*>(a.out) + column + row) = in_order(rows);
+        *reinterpret_cast<u32*>(static_cast<u16*>(a.out) + column + row) =
+            permute_bytes(pack(OUT_TYPE, rows.x, rows.y), 0, thread.row % 2 ? 0x1032 : 0x3210);
       } else {
         store(row, thread.row, GATE ? gated(rows.x, rows.y) : rows.x);
         if (!GATE) store(row, thread.row_of(1), rows.y);
@@ -68,15 +65,12 @@ struct Epilogue {
     }
   }
 
-  __device__ void stage(int eight, const Floats<4>& acc, u8 (&chunk)[kOutBoxes][kChunkTokens * 128]) const {
-    const int byte = 2 * (GATE ? thread.row : thread.row & ~1);
+  __device__ void stage(int eight, const Floats<4>& acc, u8* chunk) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const float2 rows = finish(eight, i, acc);
-      u8* const target =
-          chunk[byte / 128] + ((own + i) * 128 + (byte % 128 ^ (own + i) * 16)) + 8 * eight % kChunkTokens * 128;
-      if (GATE) *reinterpret_cast<u16*>(target) = pack(OUT_TYPE, gated(rows.x, rows.y), 0);
-      if (!GATE) *reinterpret_cast<u32*>(target) = in_order(rows);
+      u8* const target = chunk + ((own + i) * 128 + (2 * thread.row ^ (own + i) * 16)) + 8 * eight % kChunkTokens * 128;
+      *reinterpret_cast<u16*>(target) = pack(OUT_TYPE, gated(rows.x, rows.y), 0);
     }
   }
 };
@@ -86,8 +80,11 @@ inline __device__ Floats<4> eight_of(const Accumulators& acc, int index) {
 }
 
 #if OUT_STAGES
-// A consumer warp has only 16 or 32 bytes of a token's row, and stores that small would take long. So a producer warp
-// writes whole lines, while the next tile is under way. TMA would not stop at the end of a group: it copies those rows.
+static_assert(GATE && kRows == 128);
+
+// After a gate a consumer warp has only 16 bytes of a token's row, and stores that small would take long. So a producer
+// warp writes whole lines, while the next tile is under way. TMA would not stop at the end of a group: it copies those
+// rows.
 inline __device__ void store_chunks(const Arguments& a, Shared& shared) {
   OutRing::Place at;
   for_tiles(shared, [&](const Tile tile, int) {
@@ -96,19 +93,16 @@ inline __device__ void store_chunks(const Arguments& a, Shared& shared) {
       const int tokens = min(tile.tokens - first, kChunkTokens),
                 whole = GROUPED ? tokens / kOutBoxTokens * kOutBoxTokens : tokens;
       shared.out_ring.wait_until_full(at);
-#pragma unroll
-      for (int box = 0; box < kOutBoxes; ++box) {
-        const u8* const staged = shared.out[at.slot][box];
-        const int column = tile.row / kHalves + 64 * box, piece = threadIdx.x % 8;
+      const u8* const staged = shared.out[at.slot];
+      const int column = tile.row / 2, piece = threadIdx.x % 8;
 #pragma unroll 1
-        for (int row = 0; row < whole; row += kOutBoxTokens) {
-          if (elected()) tma_store(a.out_map, tile.token + first + row, 2 * column, shared_address(staged + row * 128));
-        }
+      for (int row = 0; row < whole; row += kOutBoxTokens) {
+        if (elected()) tma_store(a.out_map, tile.token + first + row, 2 * column, shared_address(staged + row * 128));
+      }
 #pragma unroll 1
-        for (int row = whole + threadIdx.x % 32 / 8; row < tokens && column + 8 * piece < a.out_columns(); row += 4) {
-          u16* const target = static_cast<u16*>(a.out) + (tile.token + first + row) * a.out_m_stride + column;
-          reinterpret_cast<uint4*>(target)[piece] = reinterpret_cast<const uint4*>(staged)[8 * row + (piece ^ row % 8)];
-        }
+      for (int row = whole + threadIdx.x % 32 / 8; row < tokens && column + 8 * piece < a.out_columns(); row += 4) {
+        u16* const target = static_cast<u16*>(a.out) + (tile.token + first + row) * a.out_m_stride + column;
+        reinterpret_cast<uint4*>(target)[piece] = reinterpret_cast<const uint4*>(staged)[8 * row + (piece ^ row % 8)];
       }
       tma_store_wait();
     }

@@ -29,13 +29,14 @@ inline __device__ u32 row_scale(const Arguments& a, const Tile& tile, const Tile
 struct WeightStage {
   const Shared& shared;
   const ThreadCoords& thread;
-  const u32 offsets;  // from a row's scales to their `magnitudes`, in each byte
-  u32 slot, scales[2], codes[2][4];
+  const u32 slot;
+  u32 scales[2], codes[2][4];
   uint2 magnitudes[2];
   bool is_large = false;
 
-  __device__ void begin(u32 landed) {
-    slot = landed;
+  // `offsets` lead from a row's scales to their `magnitudes`, in each byte.
+  __device__ WeightStage(const Shared& shared, const ThreadCoords& thread, u32 slot, u32 offsets)
+      : shared(shared), thread(thread), slot(slot) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const u8* const own = shared.scales[slot][thread.row_of(i)] + thread.quarter * (kScaleBytes / 4);
@@ -99,78 +100,53 @@ struct WeightStage {
 };
 
 struct Mainloop {
-  // The next tokens are awaited before the running wgmmas, which also keeps ptxas from converting only after those.
-  static constexpr bool kLooksAhead = OVERLAP && SLOT_BOXES == 1;
   Shared& shared;
   const ThreadCoords& thread;
   const u32 first_box = uniform(tile_descriptor(shared.x, 0));
   WeightRing::Place w_at{thread.team};
   TokenRing::Place x_at{thread.team};
 
-  template <int kAcc>
-  __device__ void issue(int box, int piece, const u32 (&left)[4][4], float (&target)[kAcc]) {
-    if (!kLooksAhead && box % SLOT_BOXES == 0 && piece == 0) shared.x_ring.wait_until_full(x_at);
-    const u32 tokens = first_box + (x_at.slot * SLOT_BOXES + box % SLOT_BOXES) * (kBoxBytes / 16) + piece * kAcc * 16;
-    wgmma_fence();
-#pragma unroll
-    for (int i = 0; i < 4; ++i) wgmma(target, left[i], tokens + i * 32 / 16, X_WIDE || i);
-    wgmma_commit();
-  }
-
   // 16-bit wgmma accumulates in float32. FP8 wgmma does not, so its results are promoted at every 128 of K.
   template <int kAcc>
-  __device__ void finish(int box, bool is_last, float (&partial)[kAcc], float (&acc)[kAcc]) {
+  __device__ void multiply(int box, int piece, bool is_last, const u32 (&left)[4][4], float (&acc)[kAcc]) {
+    if (box % SLOT_BOXES == 0 && piece == 0)
+      (ARRANGES ? shared.arranged : shared.x_ring.full)[x_at.slot].wait(x_at.parity);
+    const u32 tokens = first_box + (x_at.slot * SLOT_BOXES + box % SLOT_BOXES) * (kBoxBytes / 16) + piece * kAcc * 16;
+    float partial[kAcc];
+    wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) wgmma(X_WIDE ? acc : partial, left[i], tokens + i * 32 / 16, X_WIDE || i);
+    wgmma_commit();
     wgmma_wait(0);
+    // An arrival can overtake a load from shared memory, so a slot is given back only once its last has been used.
+    if (piece == 0 && box == kBoxes / 2) shared.w_ring.release(w_at, TEAMS);
     if (is_last && box % SLOT_BOXES == SLOT_BOXES - 1) shared.x_ring.release(x_at, TEAMS);
     pin(X_WIDE ? acc : partial);
 #pragma unroll
     for (int i = 0; !X_WIDE && i < kAcc; ++i) acc[i] += partial[i], pin(acc[i]);
   }
 
-  __device__ void load(int box, WeightStage& weight) {
-    if (box == 0) shared.w_ring.wait_until_full(w_at), weight.begin(w_at.slot);
-    if (box % (kBoxes / 2) == 0) weight.load(box / (kBoxes / 2));
-  }
-
-  __device__ void convert(int box, WeightStage& weight, u32 (&left)[4][4]) {
-    weight.convert(box, left);
-#pragma unroll
-    for (int i = 0; i < 16; ++i) pin(left[i / 4][i % 4]);
-    if (box == kBoxes / 2) shared.w_ring.release(w_at, TEAMS);
-  }
-
-  // For the first `kTokens`. A box is loaded while the one before it is multiplied, and with OVERLAP also converted.
-  // The last conversion is of no use, but a branch would keep it from being mixed in with the wgmmas.
+  // For the first `kTokens`. Other warps fill the waits: converting ahead of them gains nothing, since the tensor cores
+  // share the registers' ports with every other instruction.
   template <int kTokens>
-  __device__ void add_stages(int stages, WeightStage& weight, Accumulators& all) {
-    constexpr int kAcc = (kTokens < WIDTH ? kTokens : WIDTH) / 2, kCount = kTokens / 2 / kAcc;  // of the pieces
-    auto& acc = reinterpret_cast<float(&)[kCount][kAcc]>(all);
-    u32 left[2][4][4];
-    float partial[kAcc];
-    load(0, weight);
-    if (OVERLAP) convert(0, weight, left[0]);
-    if (kLooksAhead) shared.x_ring.wait_until_full(x_at);
+  __device__ void add_stages(int stages, u32 offsets, Accumulators& all) {
+    constexpr int kAcc = (kTokens < WIDTH ? kTokens : WIDTH) / 2, kPieces = kTokens / 2 / kAcc;
+    auto& acc = reinterpret_cast<float(&)[kPieces][kAcc]>(all);
 #pragma unroll 1
-    do {
-      --stages;
+    for (; stages > 0; --stages) {
+      shared.w_ring.wait_until_full(w_at);
+      WeightStage weight(shared, thread, w_at.slot, offsets);
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box) {
-        const int next = (box + 1) % kBoxes;
-        if (!OVERLAP) convert(box, weight, left[box % 2]);
+        u32 left[4][4];
+        if (box % (kBoxes / 2) == 0) weight.load(box / (kBoxes / 2));
+        weight.convert(box, left);
 #pragma unroll
-        for (int piece = 0; piece < kCount; ++piece) {
-          const bool is_last = piece == kCount - 1;
-          if (is_last && (next > 0 || stages > 0)) load(next, weight);
-          issue(box, piece, left[box % 2], X_WIDE ? acc[piece] : partial);
-          if (is_last && OVERLAP) convert(next, weight, left[next % 2]);
-          if (is_last && kLooksAhead && (next > 0 || stages > 0)) {
-            TokenRing::Place ahead = x_at;
-            ahead.advance(), shared.x_ring.wait_until_full(ahead);
-          }
-          finish(box, is_last, partial, acc[piece]);
-        }
+        for (int i = 0; i < 16; ++i) pin(left[i / 4][i % 4]);
+#pragma unroll
+        for (int piece = 0; piece < kPieces; ++piece) multiply(box, piece, piece == kPieces - 1, left, acc[piece]);
       }
-    } while (stages > 0);
+    }
   }
 
   __device__ void run(const Arguments& a, const Tile& tile, const TileScales& scales, Accumulators& acc) {
@@ -181,12 +157,11 @@ struct Mainloop {
 #pragma unroll
     for (int i = 0; !X_WIDE && i < 2; ++i)
       offsets |= (8 - row_scale(a, tile, scales, thread.row_of(i)) & 15) * (0x0101 << 16 * i);
-    WeightStage weight{shared, thread, offsets};
     if constexpr (TOKENS == 256) {
       const int tokens = uniform(tile.tokens);
-      if (GROUPED && tokens <= 64) return add_stages<64>(stages, weight, acc);
-      if (tokens <= 128) return add_stages<128>(stages, weight, acc);
+      if (GROUPED && tokens <= 64) return add_stages<64>(stages, offsets, acc);
+      if (tokens <= 128) return add_stages<128>(stages, offsets, acc);
     }
-    add_stages<TOKENS>(stages, weight, acc);
+    add_stages<TOKENS>(stages, offsets, acc);
   }
 };

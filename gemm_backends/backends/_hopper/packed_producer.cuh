@@ -1,9 +1,11 @@
 // The packed kernel's producer warpgroup. Each ring has warps of its own, so that none waits for another's slots.
 #pragma once
 
+#include "e2m1.cuh"
 #include "packed_shared.cuh"
 
-constexpr int kPrefetched = 256 / kRows / CTAS_PER_SM;  // stages asked of the L2 cache while the kernel in front ends
+constexpr int kPrefetched = 256 / kRows;  // stages asked of the L2 cache while the kernel in front ends
+constexpr int kPaced = kPrefetched + 1 < W_STAGES ? kPrefetched + 1 : W_STAGES - 1;
 
 // A cluster's tiles run down a stripe of tokens before they move on to the next rows of the weight, so that those under
 // way at one time need little of either. With split-K or teams there is only one.
@@ -99,6 +101,7 @@ struct WeightLoader {
 inline __device__ void produce_weight(const Arguments& a, Shared& shared, int warp) {
   WeightRing::Place at;
   bool has_waited = GROUPED;
+  u32 started = 0;  // stages
   for_tiles(shared, [&](const Tile& tile, int slot) {
     const WeightLoader loader{a, tile};
     if (!has_waited) loader.prefetch_first_stages(), wait_for_previous_kernel(), has_waited = true;
@@ -106,6 +109,8 @@ inline __device__ void produce_weight(const Arguments& a, Shared& shared, int wa
     for (int stage = loader.tile.first_stage; stage < loader.tile.end_stage; ++stage, at.advance()) {
       Barrier& full = shared.w_ring.full[at.slot];
       shared.w_ring.wait_until_empty(at);
+      // What the first stage needs would queue behind the rest of the ring in the L2 cache.
+      if (started++ == kPaced) shared.w_ring.wait_until_full({});
       if (warp == 0 && elected()) {
         full.arrive_expecting(kRows * 128);
         loader.for_boxes([&](int place, int row) {
@@ -141,3 +146,37 @@ inline __device__ void produce_tokens(const Arguments& a, Shared& shared) {
     }
   });
 }
+
+#if ARRANGES
+// For a warpgroup of its own, which puts each slot of tokens in order where it has landed. See `arranged_word`.
+inline __device__ void arrange_in_place(Shared& shared) {
+  static_assert(X_WIDE && SLOT_BOXES == kBoxes);
+  const int share = threadIdx.x % 8, swap = share / 2 % 2;  // which halves the stores' bank conflicts
+  TokenRing::Place at;
+  for_tiles(shared, [&](const Tile tile, int) {
+#pragma unroll 1
+    for (int stage = tile.first_stage; stage < tile.end_stage; ++stage, at.advance()) {
+      shared.x_ring.wait_until_full(at);
+#pragma unroll 1
+      for (int first = threadIdx.x % 128 / 32 * 4; first < tile.tokens; first += 16) {
+        const int token = first + threadIdx.x % 32 / 8;
+        auto piece = [&](int box, int index) {
+          return shared.x[at.slot][box] + token * 128 + (index ^ token % 8) * 16;
+        };
+        Words<1> quarters[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) quarters[i].load(piece(i, share));
+        __syncwarp();
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          auto word = [&](int quarter) { return arranged_word(quarters[quarter].at, i / 2, i % 2 ^ swap); };
+          *reinterpret_cast<uint4*>(piece(share / 2, share % 2 * 4 + (i ^ swap))) = {word(0), word(1), word(2),
+                                                                                     word(3)};
+        }
+      }
+      async_proxy_fence();
+      shared.arranged[at.slot].arrive();
+    }
+  });
+}
+#endif

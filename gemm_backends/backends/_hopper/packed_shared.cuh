@@ -9,13 +9,13 @@
 
 // A team is a warpgroup for every 64 rows. Teams take the stages in turn, and each has accumulators of its own.
 constexpr int kRows = 64 * WARPGROUPS, kTeamThreads = 128 * WARPGROUPS;
-constexpr int kConsumers = TEAMS * kTeamThreads, kThreads = kConsumers + 128;
+constexpr int kConsumers = TEAMS * kTeamThreads, kThreads = kConsumers + 128 * (1 + ARRANGES);
 constexpr int kStageK = 256;                              // which is 128 bytes of a row of the weight
 constexpr int kScaleBytes = kStageK / (NVFP4 ? 16 : 32);  // of a row in a stage
 constexpr int kBoxes = X_WIDE ? 4 : 2;                    // of the tokens in a stage, each 128 bytes wide
 constexpr int kBoxBytes = TOKENS * 128;
-// If there are OUT_STAGES, the output leaves in chunks of tokens, as swizzled boxes of 64 columns.
-constexpr int kChunkTokens = 64, kOutBoxes = OUT_STAGES ? kRows / kHalves / 64 : 1, kOutBoxTokens = 16;
+// If there are OUT_STAGES, the output leaves in chunks of tokens, whose rows have 128 bytes and are swizzled.
+constexpr int kChunkTokens = 64, kOutBoxTokens = 16;
 constexpr int kScaleWarps = OUT_STAGES ? 1 : 2;
 
 struct Arguments {
@@ -89,7 +89,7 @@ struct Shared {
     float4 acc[TOKENS / 8][kConsumers];  // for split-K
   };
 #if OUT_STAGES
-  u8 out[OUT_STAGES][kOutBoxes][kChunkTokens * 128];
+  u8 out[OUT_STAGES][kChunkTokens * 128];
 #endif
   u8 scales[W_STAGES][kRows][kScaleBytes];
   uint2 magnitudes[16];  // by binade
@@ -99,6 +99,7 @@ struct Shared {
   TokenRing x_ring;
   TileRing tile_ring;
   OutRing out_ring;
+  Barrier arranged[X_STAGES];  // if the kernel ARRANGES its tokens itself
 };
 static_assert(W_STAGES % TEAMS == 0 && X_STAGES % TEAMS == 0 && (TEAMS == 1 || SLOT_BOXES == kBoxes),
               "a barrier's parity tells laps apart only for a team that sees every one");
