@@ -76,7 +76,14 @@ def main() -> None:
     if os.environ.get(OVERLAY_VARIABLE):
         parser.error(f"{OVERLAY_VARIABLE} is set; wanted the shipped limits")
     if "measure" in options.steps:
-        print("wrote", measure([*cases.headline(), *cases.drawn(options.weights)], options.folder, options.seconds))
+        print(
+            "wrote",
+            measure(
+                [*cases.headline(), *cases.further(options.weights // 12), *cases.drawn(options.weights)],
+                options.folder,
+                options.seconds,
+            ),
+        )
     if "fit" in options.steps:
         paths = sorted(options.folder.glob("*.jsonl"))
         if not paths:

@@ -57,9 +57,9 @@ class Way:
 def ways(case: Case, device: Device) -> list[Way]:
     """In the planner's order, which settles ties, and as it sees the case: with the rows that stand for its range."""
     options = {"precision": case.precision, "prepared": case.prepared, "groups": case.groups}
-    own = gb.explain(case.m, case.n, case.k, case.scalings, device=device.card_name, **options).problem
-    shared = Ranges(own, device, None, True).plan(case.m)
-    problem, case = shared.problem, case._replace(m=shared.problem.m)
+    own = gb.explain(case.m, case.n, case.k, case.scalings, device=device.card_name, **options)
+    shared = Ranges(own.packed or own.problem, device, None, True).plan(case.m)
+    problem, case = shared.packed or shared.problem, case._replace(m=shared.problem.m)
     forms = [(problem, None)]
     if case.call == "linear":
         x = torch.empty(case.m, case.k, dtype=torch.bfloat16, device="meta")
@@ -69,6 +69,7 @@ def ways(case: Case, device: Device) -> list[Way]:
         for form, x in forms
         for plan in every_plan(form, device, registry.backends())
         if plan.route.name not in _NEVER and not plan.route.withheld
+        if not form.is_packed or (plan.backend == "hopper" and not plan.packed)
     ]
 
 

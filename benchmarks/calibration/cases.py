@@ -1,5 +1,7 @@
 """The calls that are timed, and the file that holds their timings."""
 
+import functools
+import itertools
 import json
 import math
 import random
@@ -7,12 +9,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gemm_backends._formats.blocks import RECIPES
+from gemm_backends._formats.format import FOUR_BIT_FORMATS
 from gemm_backends._tools.bench.suites import GROUPED, SUITES
 
 FOLDER = Path(__file__).parent
 _FINE = "1x128_1x128"  # the scalings of a weight's gradient in blockwise training
 _TRAINING = ((8192, 14336, 4096), (8192, 4096, 14336), (14336, 4096, 8192))
 _OTHER_WEIGHTS = ((2112, 7168), (24576, 1536), (2880, 2880), (576, 7168))
+_EXPERTS = ((128, 8, 2048, 768), (128, 8, 4096, 1408), (8, 2, 4096, 14336))  # their count, top k, hidden, intermediate
 
 
 class Case(NamedTuple):
@@ -28,6 +32,8 @@ class Case(NamedTuple):
 
     @property
     def scalings(self) -> tuple[str, str]:
+        if self.recipe in FOUR_BIT_FORMATS:
+            return "rowwise", self.recipe
         a, b = RECIPES.get(self.recipe) or self.recipe.split("_")
         return "rowwise" if (self.call, a) == ("linear", "tensorwise") else a, b
 
@@ -61,12 +67,14 @@ def headline() -> list[Case]:
     return sorted(cases, key=lambda case: (case.recipe, case.n, case.k, case.groups or 0, case.prepared))
 
 
+def _size(generator: random.Random, least: int, most: int, multiple: int = 1) -> int:
+    return round(math.exp(generator.uniform(math.log(least), math.log(most))) / multiple) * multiple
+
+
 def drawn(weights: int, seed: int = 0) -> list[Case]:
     """Three calls on each of so many weights, with sizes even in the logarithm. Any first part is a fair sample."""
     generator = random.Random(seed)
-
-    def size(least: int, most: int, multiple: int = 1) -> int:
-        return round(math.exp(generator.uniform(math.log(least), math.log(most))) / multiple) * multiple
+    size = functools.partial(_size, generator)
 
     cases = []
     for _ in range(weights):
@@ -84,4 +92,21 @@ def drawn(weights: int, seed: int = 0) -> list[Case]:
         else:
             case = Case("matmul" if kind < 0.72 else "linear", recipe, 0, n, k)
         cases += [case._replace(m=m) for m in (size(1, 64), size(32, 320), size(160, 3072))]
+    return cases
+
+
+def further(weights: int, seed: int = 1) -> list[Case]:
+    """What `drawn` seldom meets: four bits, one wide row, and the two GEMMs of expert layers with few tokens."""
+    generator, cases = random.Random(seed), []
+    for index in range(weights):
+        n, k = _size(generator, 1024, 32768, 128), _size(generator, 1024, 16384, 128)
+        rows = (_size(generator, *limits) for limits in ((1, 16), (17, 64), (65, 256), (257, 2048)))
+        cases += [Case("linear", "nvfp4" if index % 3 == 2 else "mxfp4", m, n, k) for m in rows]
+        cases.append(Case("linear", generator.choice(list(RECIPES)), 1, n, k))
+    for recipe, (n, k), m in itertools.product(FOUR_BIT_FORMATS, ((4096, 7168), (28672, 4096)), (1, 16, 128, 4096)):
+        cases.append(Case("linear", recipe, m, n, k))
+    for recipe, layers in (("blockwise", _EXPERTS), ("mxfp8", _EXPERTS[:1]), ("mxfp4", _EXPERTS[:1])):
+        for experts, top_k, hidden, inner in layers:
+            for shape, tokens in itertools.product(((2 * inner, hidden), (hidden, inner)), (4, 16, 64, 256, 2048)):
+                cases.append(Case("matmul", recipe, tokens * top_k, *shape, experts, uneven=True))
     return cases

@@ -20,6 +20,7 @@ from calibration.candidates import handicap, parse, quickest, ways
 from calibration.cases import Case, Timed
 from gemm_backends._cli.info import environment
 from gemm_backends._engine import registry
+from gemm_backends._formats.format import FOUR_BIT_FORMATS
 from gemm_backends._runtime import cache, probe
 from gemm_backends._spec.device import Device
 from gemm_backends._tools.bench.suites import Groups
@@ -47,10 +48,15 @@ class _Forced:
     def routes(self, problem: Problem, device: Device) -> list[Route]:
         _, name, route, tiles = parse(self.candidate)
         backend = registry.backends()[name]
-        routes = (backend.grouped_routes if problem.groups else backend.routes)(problem, device)
-        return [dataclasses.replace(each, choice=tiles) for each in routes if each.name == route]
+        offer = "four_bit_routes" if problem.is_packed else "grouped_routes" if problem.groups else "routes"
+        routes = getattr(backend, offer)(problem, device)
+        return (
+            []
+            if isinstance(routes, str)
+            else [dataclasses.replace(each, choice=tiles) for each in routes if each.name == route]
+        )
 
-    grouped_routes = routes
+    grouped_routes = four_bit_routes = routes
 
     def bind(self, route: Route, problem: Problem, device: Device, torch_device: torch.device) -> Kernel:
         return registry.backends()[parse(self.candidate)[1]].bind(route, problem, device, torch_device)
@@ -93,7 +99,7 @@ def _weights(shape: tuple[int, ...], scaling: str, prepared: bool, sets: int, de
 def _caller(case: Case, device: torch.device, rotate: bool) -> Callable[[str | None], Calls]:
     """A function from a candidate, or None for the default, to its calls."""
     shape = (case.n, case.k) if case.groups is None else (case.groups, case.n, case.k)
-    read = case.n * case.k * min(case.groups or 1, case.m)
+    read = case.n * case.k * min(case.groups or 1, case.m) // (2 if case.recipe in FOUR_BIT_FORMATS else 1)
     most, sets = (input_sets(size, device) if rotate else 1 for size in (read, read + case.m * case.k))
     weights = _weights(shape, case.scalings[1], case.prepared, most, device)[:sets]
     x = torch.randn(case.m, case.k, dtype=torch.bfloat16, device=device)

@@ -113,6 +113,7 @@ def follows_a_trip(capture, layer, m, scaling, backend):
     ("route", "m", "scaling"),
     [
         *(("decode", 5, scaling) for scaling in ("none", "rowwise", "1x128", "mxfp8")),
+        ("one_row", 1, "none"),
         ("widened", 37, "mxfp8"),
         ("prefill", 130, "rowwise"),
         ("rebased", 130, "mxfp8"),
@@ -120,7 +121,8 @@ def follows_a_trip(capture, layer, m, scaling, backend):
 )
 def test_hopper_follows_a_weight_that_trips_the_guard(hopper_kernels, prefer, capture, thorough, route, m, scaling):
     thorough(hopper_kernels == "cpu" and scaling in ("rowwise", "1x128"))
-    layers = [layer_of((136, k), hopper_kernels) for k in ((403, 512) if hopper_kernels == "cuda" else (403,))]
+    lengths = (512,) if route == "one_row" else (403, 512) if hopper_kernels == "cuda" else (403,)
+    layers = [layer_of((136, k), hopper_kernels) for k in lengths]
     prefer(route)
     for layer in layers:
         follows_a_trip(capture, layer, m, scaling, "hopper")

@@ -22,11 +22,13 @@ from gemm_backends.backends._hopper import (
     decode,
     decode_tiles,
     expand_weight,
+    one_row,
     packed,
     packed_tiles,
     prefill,
     prefill_tiles,
     rebase,
+    row_pair,
     source,
     widen_tokens,
 )
@@ -134,6 +136,17 @@ class _Decode(Design[decode_tiles.Tiles]):
 
     def launches(self, problem: Problem, tiles: decode_tiles.Tiles, device: Device) -> list[Launch]:
         return [decode.launch(problem, tiles, GIVEN)]
+
+
+class _OneRow(Design[row_pair.Tiles]):
+    def applies(self, problem: Problem) -> bool:
+        return one_row.applies(problem)
+
+    def ranked(self, problem: Problem, device: Device) -> list[tuple[float, row_pair.Tiles]]:
+        return one_row.ranked(problem, device)
+
+    def launches(self, problem: Problem, tiles: row_pair.Tiles, device: Device) -> list[Launch]:
+        return [one_row.launch(problem, tiles)]
 
 
 class _Widened(Design[decode_tiles.Tiles]):
@@ -265,6 +278,7 @@ class _Expanded(_Prefill):
 
 FP8_DESIGNS: dict[str, Design[Any]] = {
     "decode": _Decode(),
+    "one_row": _OneRow(),
     "widened": _Widened(),
     "prefill": _Prefill(),
     "rebased": _Rebased(),

@@ -1,19 +1,12 @@
 // A whole expert layer for a few tokens, which seldom share an expert: two launches, with no sort and no combine.
 //
 // A slot is one of a token's choices. `gate_up` writes every slot's intermediate in float32, and `down` sums a token's
-// slots in a fixed order. The time is that of reading the weights, which go straight to registers and meet one row
-// each, so the tensor cores would be of no use. LANES threads share two rows, and take 16 bytes at a time, in batches
-// of BATCH loads for each row that are under way together. A thread's share is small, so the layer's sizes are
-// constants: working with them would take as many instructions as multiplying.
+// slots in a fixed order.
 
-#include "codes.cuh"
-#include "e2m1.cuh"
 #include "gates.cuh"
-#include "hopper.cuh"
+#include "row_pair.cuh"
 
-constexpr int kPairs = 32 / LANES;                                  // of rows, in a warp
-constexpr int kPiece = FOUR_BIT ? 32 : 16, kStep = LANES * kPiece;  // of K
-constexpr bool kEven = DEPTH % (BATCH * kStep) == 0;
+constexpr int kPairs = 32 / LANES;  // of rows, in a warp
 
 struct Strided {
   const void* data;
@@ -46,95 +39,14 @@ inline __device__ u32 place_between(u32 step, u32 own, u32 rest) {
   return step + (rest / 4 * DOWN_LANES + own / DOWN_PIECE) * 4 + rest % 4;
 }
 
-// This thread's share of two rows of one expert. A scale serves BLOCK_K of K.
-struct RowPair {
-  static constexpr bool kSameBlocks = kStep % BLOCK_K == 0;  // of each step, for a lane
-  const int own = threadIdx.x % LANES * kPiece;
-  const u8 *codes[2], *scales[2];
-  uint4 loaded[BATCH][2];
-  u32 loaded_scales[BATCH][2];
-  float totals[2] = {}, global_scales[2];
-
-  __device__ RowPair(const Arguments& a, int expert, int first, int second) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const u32 row = i ? second : first;
-      codes[i] = a.codes + expert * a.expert_stride + row * a.row_stride + threadIdx.x % LANES * 16;
-      global_scales[i] = NVFP4 ? a.global_scale.at(expert, row) : 1;
-      scales[i] = a.scales + expert * a.scale_expert_stride + row / BLOCK_ROWS * a.scale_row_stride;
-      if (kSameBlocks) scales[i] += u32(own) / BLOCK_K * SCALE_K_STRIDE;
-    }
-  }
-
-  __device__ void load(int start) {
-#pragma unroll
-    for (int piece = 0; piece < BATCH; ++piece) {
-      const u32 k = start + piece * kStep;
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        if (!kEven && k + own >= DEPTH) continue;
-        loaded[piece][i] = load_streaming(codes[i] + k / (kPiece / 16));
-        const u8* const scale = scales[i] + (kSameBlocks ? k : k + own) / BLOCK_K * SCALE_K_STRIDE;
-        loaded_scales[piece][i] = E8M0    ? *scale
-                                  : NVFP4 ? *reinterpret_cast<const u16*>(scale)
-                                          : *reinterpret_cast<const u32*>(scale);
-      }
-    }
-  }
-
-  // Of a piece's sixteen values.
-  static __device__ float code(const uint4& piece, int sixteen, int index) {
-    const u32 words[] = {piece.x, piece.y, piece.z, piece.w};
-    if (!FOUR_BIT) return as_floats(widen(words[index / 4])).at[index % 4];
-    u32 pairs[4];
-    widen_e2m1<kFloat16>(words[2 * sixteen + index / 8], pairs);
-    const float2 both = unpack(kFloat16, pairs[index % 4]);
-    return index % 8 < 4 ? both.x : both.y;
-  }
-
-  static __device__ float scale(u32 bits, int sixteen) {
-    return E8M0 ? from_e8m0(bits) : NVFP4 ? as_floats(widen(bits)).at[sixteen] : __uint_as_float(bits);
-  }
-
-  __device__ void add(int start, const u8* input) {
-    constexpr int kLoads = X_TYPE == kFloat32 ? 4 : 2, kSixteens = kPiece / 16;
-#pragma unroll
-    for (int part = 0; part < BATCH * kSixteens; ++part) {
-      const int piece = part / kSixteens, sixteen = part % kSixteens;
-      const u32 k = start + piece * kStep;
-      if (!kEven && k + own >= DEPTH) continue;
-      Words<kLoads> x;
-#pragma unroll
-      for (int j = 0; j < kLoads; ++j) {
-        const u32 first =
-            GATE ? (own + k + 16 * sixteen) * kLoads + 16 * j : 4 * place_between(k, own, 16 * sixteen + 4 * j);
-        reinterpret_cast<uint4*>(x.at)[j] = *reinterpret_cast<const uint4*>(input + first);
-      }
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        float sum = 0;
-#pragma unroll
-        for (int j = 0; j < 16; ++j) sum += code(loaded[piece][i], sixteen, j) * x.value(X_TYPE, j);
-        totals[i] += sum * (FOUR_BIT ? 0x1p14f : 1) * scale(loaded_scales[piece][i], sixteen);
-      }
-    }
-  }
-
-  // After `load(0)`. Every lane gets the totals.
-  __device__ void multiply(const u8* input) {
-#pragma unroll(DEPTH <= 2 * BATCH * kStep ? 2 : 1)
-    for (int start = 0; start < DEPTH; start += BATCH * kStep) {
-      if (start) load(start);
-      add(start, input);
-    }
-#pragma unroll
-    for (int distance = 1; distance < LANES; distance *= 2) {
-#pragma unroll
-      for (float& total : totals) total += __shfl_xor_sync(~0u, total, distance);
-    }
-    totals[0] *= global_scales[0], totals[1] *= global_scales[1];
-  }
-};
+inline __device__ RowPair rows_of(const Arguments& a, int expert, u32 first, u32 second) {
+  auto row = [&](u32 index) {
+    return Row{a.codes + expert * a.expert_stride + index * a.row_stride,
+               a.scales + expert * a.scale_expert_stride + index / BLOCK_ROWS * a.scale_row_stride,
+               NVFP4 ? a.global_scale.at(expert, index) : 1};
+  };
+  return {row(first), row(second), SCALE_K_STRIDE};
+}
 
 #if GATE
 extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM) gate_up(const __grid_constant__ Arguments a) {
@@ -144,10 +56,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM) gate_up(const
   let_next_kernel_start();
   const i64 expert = a.id(token, slot % TOP_K);
   if (u64(expert) >= a.experts) return;
-  RowPair rows(a, expert, column, COLUMNS + column);
+  RowPair rows = rows_of(a, expert, column, COLUMNS + column);
   rows.load(0);
   const float gate = a.bias_at(expert, column), up = a.bias_at(expert, COLUMNS + column);
-  rows.multiply(a.input + token * a.input_stride);
+  rows.multiply(in_order(a.input + token * a.input_stride));
   const u32 in_step = own % (DOWN_LANES * DOWN_PIECE),
             place = place_between(own - in_step, in_step, in_step % DOWN_PIECE);
   if (threadIdx.x % LANES == 0 && own < COLUMNS)
@@ -171,12 +83,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, CTAS_PER_SM) down(const __
       if (expert != -1 && expert != a.experts) totals[0] = totals[1] = not_a_number();
       continue;
     }
-    RowPair rows(a, expert, columns[0], columns[1]);
+    RowPair rows = rows_of(a, expert, columns[0], columns[1]);
     rows.load(0);
     const float weight = a.weights.at(token, choice);
     const float bias[] = {a.bias_at(expert, columns[0]), a.bias_at(expert, columns[1])};
     wait_for_previous_kernel();
-    rows.multiply(a.input + (token * TOP_K + choice) * a.input_stride);
+    const u8* const input = a.input + (token * TOP_K + choice) * a.input_stride;
+    rows.multiply([&](u32 step, u32 own, u32 rest) { return input + 4 * place_between(step, own, rest); });
 #pragma unroll
     for (int i = 0; i < 2; ++i) totals[i] += weight * (bias[i] + rows.totals[i]);
   }

@@ -2,27 +2,25 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gemm_backends._formats.blocks import WHOLE, ceil_div, next_power_of_2
-from gemm_backends._formats.encodings import element_bits
+from gemm_backends._formats.blocks import ceil_div, next_power_of_2
 from gemm_backends._runtime import launches, vendor
 from gemm_backends._runtime.arguments import I64, Place, Struct
 from gemm_backends._runtime.cuda_source import WIDE_TYPES
 from gemm_backends._runtime.launches import Function, Launch
 from gemm_backends._spec.device import Device
 from gemm_backends._spec.expert_layer import ExpertLayer
-from gemm_backends._spec.problem import Matrix, Operand
+from gemm_backends._spec.problem import Matrix
 from gemm_backends._spec.scale_walk import scale_walk
 from gemm_backends.backends import Kernel
-from gemm_backends.backends._hopper import source
+from gemm_backends.backends._hopper import row_pair, source
 from gemm_backends.backends._hopper.prefill_tiles import is_aligned
+from gemm_backends.backends._hopper.row_pair import Tiles
 
-_PIECE_BYTES = 16  # that a thread loads at once
-_MOST_SLOTS, _MOST_K = 256, 2**22
+_MOST_SLOTS = 256
 _MOST_CHOICES = 8
 _X, _GATE_UP, _GATE_UP_SCALE, _DOWN, _DOWN_SCALE, _IDS, _WEIGHTS, _GATE_UP_BIAS, _DOWN_BIAS, _OUT = map(
     Place, range(10)
@@ -30,60 +28,29 @@ _X, _GATE_UP, _GATE_UP_SCALE, _DOWN, _DOWN_SCALE, _IDS, _WEIGHTS, _GATE_UP_BIAS,
 _GATE_UP_GLOBAL, _DOWN_GLOBAL, _SCRATCH = map(Place, range(10, 13))
 
 
-class Tiles(NamedTuple):
-    lanes: int  # that share a pair of rows
-    batch: int
-    threads: int
-    ctas_per_sm: int
-
-    @staticmethod
-    def of(pieces: int, is_first: bool) -> "Tiles":
-        """The most lanes that a row keeps busy, and the fewest batches of loads. Four need 80 registers."""
-        lanes = max(8, math.gcd(pieces, 16)) if pieces < 256 else 32
-        steps, threads = ceil_div(pieces, lanes), 128 if is_first else 256
-        most = 4 if is_first else 2 if steps % 2 == 0 and steps % 3 else 3
-        batch = ceil_div(steps, ceil_div(steps, most))
-        return Tiles(lanes, batch, threads, (768 if batch == 4 else 1024) // threads)
-
-
-def _piece(weight: Operand) -> int:
-    """Of K."""
-    return _PIECE_BYTES * 8 // element_bits(weight.data.dtype)
+def _first(layer: ExpertLayer) -> Tiles:
+    pieces = layer.x.shape[1] // row_pair.piece(layer.gate_up)
+    return Tiles.of(pieces, row_pair.busy_lanes(pieces), 4, 128)
 
 
 def _second(layer: ExpertLayer) -> Tiles:
-    return Tiles.of(layer.intermediate // _piece(layer.down), False)
+    """It has fewer rows, whose CTAs should all fit at once: so shorter batches."""
+    pieces = layer.intermediate // row_pair.piece(layer.down)
+    steps = ceil_div(pieces, lanes := row_pair.busy_lanes(pieces))
+    return Tiles.of(pieces, lanes, 2 if steps % 2 == 0 and steps % 3 else 3, 256)
 
 
 def _between(layer: ExpertLayer) -> Matrix:
     """Its rows have room for whole steps."""
-    step_bytes = _second(layer).lanes * _piece(layer.down) * torch.float32.itemsize
+    step_bytes = _second(layer).lanes * row_pair.piece(layer.down) * torch.float32.itemsize
     return Matrix.dense(torch.float32, (math.prod(layer.ids.shape), layer.intermediate), step_bytes)
-
-
-def _can_read(weight: Operand, k: int) -> bool:
-    scale, walk = weight.scale, scale_walk(weight, 1)
-    piece = _piece(weight)
-    if scale is None or scale.tiling or weight.given_scale:
-        return False
-    if weight.global_scale:  # a piece's two scales are loaded as one
-        whole_blocks = (
-            weight.four_bit_format and walk.k_stride == 1 and math.gcd(scale.alignment, walk.row_stride) % 2 == 0
-        )
-    else:
-        whole_blocks = walk.block_k == WHOLE or walk.block_k % piece == 0
-    return bool(
-        (weight.data.dtype in source.PTX_TYPES or weight.four_bit_format)
-        and is_aligned(weight.data.in_items())
-        and (k <= _MOST_K and k % piece == 0 and walk.k_stride * k < 2**31)
-        and whole_blocks
-    )
 
 
 def seconds(layer: ExpertLayer, device: Device) -> float | None:
     """Each slot reads its own expert."""
     slots, hidden = math.prod(layer.ids.shape), layer.x.shape[1]
-    readable = is_aligned(layer.x) and _can_read(layer.gate_up, hidden) and _can_read(layer.down, layer.intermediate)
+    stacks = ((layer.gate_up, hidden), (layer.down, layer.intermediate))
+    readable = is_aligned(layer.x) and all(row_pair.can_read(own, k) and not own.given_scale for own, k in stacks)
     if slots > _MOST_SLOTS or not readable:
         return None
     cost, elements = device.costs["hopper.few_tokens"], 3 * slots * hidden * layer.intermediate
@@ -115,25 +82,13 @@ def _launch(layer: ExpertLayer, tiles: Tiles, is_first: bool) -> Launch:
     )
     macros = {
         "GATE": source.gate_macro(layer.gate if is_first else None),
-        "THREADS": tiles.threads,
-        "CTAS_PER_SM": tiles.ctas_per_sm,
-        "LANES": tiles.lanes,
-        "BATCH": tiles.batch,
+        **row_pair.macros(x, x.shape[1], weight, tiles),
         "CHOICES": 0 if is_first else choices,
-        "X_TYPE": WIDE_TYPES.index(x.dtype),
-        "E5M2": weight.data.dtype == torch.float8_e5m2,
-        "E8M0": weight.has_e8m0_scales,
-        "FOUR_BIT": weight.is_packed,
-        "NVFP4": whole is not None,
         "DOWN_LANES": _second(layer).lanes,
-        "DOWN_PIECE": _piece(layer.down),
+        "DOWN_PIECE": row_pair.piece(layer.down),
         "COLUMNS": out.shape[1],
-        "DEPTH": x.shape[1],
         "TOP_K": top_k,
         "BIASED": bias is not None,
-        "SCALE_K_STRIDE": walk.k_stride * scale.dtype.itemsize,
-        "BLOCK_ROWS": walk.block_rows,
-        "BLOCK_K": "(1ull << 32)" if walk.block_k == WHOLE else walk.block_k,
     }
     arguments: Struct = {
         **dict(zip(("input", "codes", "scales"), at, strict=False)),
@@ -157,8 +112,7 @@ def _launch(layer: ExpertLayer, tiles: Tiles, is_first: bool) -> Launch:
 
 
 def both_launches(layer: ExpertLayer) -> list[Launch]:
-    first = Tiles.of(layer.x.shape[1] // _piece(layer.gate_up), True)
-    return [_launch(layer, first, True), _launch(layer, _second(layer), False)]
+    return [_launch(layer, _first(layer), True), _launch(layer, _second(layer), False)]
 
 
 def bind(layer: ExpertLayer, device: torch.device) -> Kernel:

@@ -46,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) packed(const __grid_co
     if constexpr (REGISTERS) grow_registers<REGISTERS>();
     consume(a, shared);
   } else {
-    if constexpr (REGISTERS) shrink_registers<40>();
+    if constexpr (REGISTERS) shrink_registers<PRODUCER_REGISTERS>();
     if (producer < kScaleWarps) produce_weight(a, shared, producer);
 #if OUT_STAGES
     if (producer == 1) store_chunks(a, shared);

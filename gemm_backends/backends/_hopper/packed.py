@@ -25,7 +25,7 @@ K_MULTIPLE = 32  # which are 16 bytes of the weight
 _WORD = 4  # the fewest bytes of scales that can be copied
 _SHARED_BYTES = 227 * 1024
 _WIDTH = 128  # the most tokens in one FP8 wgmma, whose partial results need registers too
-_PRODUCER_REGISTERS, _MOST_REGISTERS = 40, 232
+_PRODUCER_REGISTERS, _MOST_REGISTERS = {1: 40, 2: 48}, 232  # the former by their warpgroups
 _CHUNK_TOKENS, _OUT_BOX_TOKENS, _OUT_STAGES, _TILE_STAGES = 64, 16, 4, 3
 _IN_FLIGHT_BYTES = 96 * 1024  # of the weight, for each SM. More only lengthens the queues that the tokens stand in
 
@@ -88,7 +88,7 @@ def _registers(tiles: Tiles, consumers: int, producers: int) -> int:
     Those two are counts of warpgroups.
     """
     each = 512 // (consumers + producers) // 8 * 8
-    gained = (each - _PRODUCER_REGISTERS) * producers // consumers // 8 * 8
+    gained = (each - _PRODUCER_REGISTERS[producers]) * producers // consumers // 8 * 8
     return 0 if each >= 80 + tiles.tokens else min(each + gained, _MOST_REGISTERS)
 
 
@@ -110,6 +110,7 @@ def _function(problem: Problem, tiles: Tiles, is_wide: bool) -> Function:
         "WARPGROUPS": tiles.rows // 64,
         "TEAMS": tiles.teams,
         "REGISTERS": _registers(tiles, *warpgroups),
+        "PRODUCER_REGISTERS": _PRODUCER_REGISTERS[warpgroups[1]],
         "MAY_SPLIT": tiles.tokens <= MOST_SPLIT_TOKENS,
         "ARRANGES": arranges,
         "X_WIDE": is_wide,
