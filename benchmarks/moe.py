@@ -29,11 +29,11 @@ MODELS = {"Qwen3-30B-A3B": LAYERS[0][1:], "Mixtral-8x7B": (2, 8, 4096, 14336), "
 MEGABYTE = 1e6
 
 
-def layer_calls(recipe: str, batches: list[Routed], experts: list[list[Tensor]]) -> Calls:
-    given = [[gb.quantize(weight, RECIPES[recipe][1]) for weight in pair] for pair in experts]
+def layer_calls(scaling: str, batches: list[Routed], experts: list[list[Tensor]]) -> Calls:
+    given = [[gb.quantize(weight, scaling) for weight in pair] for pair in experts]
     calls = [partial(gb.moe, *each) for each in in_rotation(batches, [list(map(gb.prepare, pair)) for pair in given])]
     error = layer_error(calls[0](), batches[0], *given[0])
-    require(error <= ALLOWED_LAYER_ERROR, f"moe in {recipe}", error)
+    require(error <= ALLOWED_LAYER_ERROR, f"moe in {scaling}", error)
     return calls
 
 
@@ -44,14 +44,14 @@ def layer_inputs(session: Session, size: LayerSize) -> tuple[list[Routed], list[
 def measure(session: Session, size: LayerSize) -> Row:
     inputs = layer_inputs(session, size)
     timed = {"BF16": [bf16_layer(*arguments) for arguments in in_rotation(*inputs)]}
-    return session.time_graphs(timed | {recipe: layer_calls(recipe, *inputs) for recipe in RECIPES})
+    return session.time_graphs(timed | {recipe: layer_calls(RECIPES[recipe][1], *inputs) for recipe in RECIPES})
 
 
 def peak_memory(session: Session, size: LayerSize) -> Row:
     inputs, slots = layer_inputs(session, size), size.tokens * size.top_k
     row = {"FP8 intermediate and BF16 outputs": slots * (size.intermediate + 2 * size.hidden) / MEGABYTE}
     for recipe in RECIPES:
-        call = layer_calls(recipe, *inputs)[0]
+        call = layer_calls(RECIPES[recipe][1], *inputs)[0]
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         result_bytes = call().nbytes

@@ -1,5 +1,6 @@
 """Every launch keeps within its architecture's limits, in seeded random calls of any size, block and layout."""
 
+import dataclasses
 import functools
 import json
 import random
@@ -22,7 +23,7 @@ from gemm_backends._spec.expert_layer import ExpertLayer
 from gemm_backends._spec.limits.loader import current_limits
 from gemm_backends._spec.problem import Matrix, Operand
 from gemm_backends.backends._hopper import few_tokens
-from gemm_backends.backends._hopper.designs import DESIGNS
+from gemm_backends.backends._hopper.designs import FOUR_BIT_DESIGNS, FP8_DESIGNS
 
 # The shared memory that a CTA may have, in KiB, from the vendors' tables. The limits do not list the last.
 SHARED_KIB = {
@@ -95,13 +96,14 @@ def assert_fits_hopper(launch):
 
 def test_the_hopper_kernels(monkeypatch):
     draw, device, names = random.Random(0), probe.describe("sm_90"), set()
-    for _ in range(40):
+    for _ in range(60):
         m, n, k = (max(1, 2 ** draw.randint(0, 24) + draw.choice((0, 0, -1, 5))) for _ in range(3))
         options = {"groups": draw.choice((None, None, 4)), "prepared": draw.random() < 0.5}
-        problem = gb.explain(
-            m, n, k, draw.choice([*RECIPES, "mxfp8"]), device="sm_90", backend="hopper", **options
-        ).adapted
-        for design in (design for design in DESIGNS.values() if design.applies(problem)):
+        recipe = draw.choice([*RECIPES, "mxfp8", ("rowwise", "mxfp4"), ("rowwise", "mxfp4")])
+        given = gb.explain(m, min(n, 2**44 // m), k, recipe, device="sm_90", backend="hopper", **options).adapted
+        wide = dataclasses.replace(given, m=1, a=Operand(Matrix.dense(torch.bfloat16, (1, given.k)), None, (1, -1)))
+        designs = (FOUR_BIT_DESIGNS if given.is_packed else FP8_DESIGNS).values()
+        for problem, design in ((each, design) for each in (given, wide) for design in designs if design.applies(each)):
             ranked = design.ranked(problem, device)
             for _, tiles in ranked[:1] + draw.sample(ranked, min(2, len(ranked))):
                 for launch in design.launches(problem, tiles, device):

@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 from support.four_bit import four_bit, packed
-from support.fused import GATES, assert_fused, expected
+from support.fused import GATES, assert_fused, expected, factors
 from support.groups import ends
 from support.hopper import some
 from support.operands import bits, poison, randn, scaled
@@ -19,7 +19,7 @@ from gemm_backends._engine.matrices import Side, weight_storage
 from gemm_backends._engine.planner import every_plan
 from gemm_backends._runtime import probe
 from gemm_backends._spec.plan import Steps
-from gemm_backends.backends._hopper import prefill_tiles
+from gemm_backends.backends._hopper import few_tokens, prefill_tiles
 from gemm_backends.backends._hopper.designs import DESIGNS
 from gemm_backends.backends._hopper.packed_tiles import MOST_SPLIT_TOKENS, SHAPES, WIDE_SHAPES, Tiles
 
@@ -28,9 +28,9 @@ KINDS = {"mxfp4": ("mxfp4", BF16), "fp8": ("mxfp4", None), "nvfp4": ("nvfp4", BF
 SMALL = Tiles(*SHAPES[0], 1)
 
 
-def run(tiles, a, weight, output, wide=None):
-    """In just these tiles, with no step around the kernel, on two multiprocessors. `wide` is what `a` came from."""
-    description = dataclasses.replace(probe.describe(a.device), multiprocessors=2)
+def run(tiles, a, weight, output, wide=None, multiprocessors=2):
+    """In just these tiles, with no step around the kernel. `wide` is what `a` came from."""
+    description = dataclasses.replace(probe.describe(a.device), multiprocessors=multiprocessors)
     held, _ = weight_storage(weight, True, F32, "high")
     route, given = ("packed", (a, None)) if torch.is_tensor(a) else ("packed_fp8", (a.data, a.scale))
     route = "expanded" if isinstance(tiles, prefill_tiles.Tiles) else route
@@ -154,3 +154,45 @@ def test_bad_offsets_give_nan(hopper_kernels):
 def test_prepare_pads_the_scales_to_whole_words(hopper_kernels, k):
     x, weight = operands("mxfp4", 3, (166, k), hopper_kernels)
     assert_product(run(SMALL, x, weight, Output((3, 166), BF16, randn(166, device=x.device) * 0)), x, weight.T)
+
+
+@pytest.mark.parametrize("route", ["packed", "packed_fp8", "expanded"])
+def test_linear_at_several_row_counts_of_a_range(hopper_kernels, prefer, route):
+    weight = gb.prepare(four_bit((168, 768), "mxfp4", hopper_kernels))
+    options = {"activations": "none" if route == "packed" else "rowwise", "backend": "hopper"}
+    prefer(route)
+    for m in (9, 16, 12):
+        x = randn(m, 768, dtype=BF16, device=hopper_kernels)
+        assert gb.explain_linear(x, weight, **options).route.name == route
+        assert_product(gb.linear(x, weight, **options), x if route == "packed" else gb.quantize(x, "rowwise"), weight.T)
+
+
+@pytest.mark.parametrize(
+    "route, name", some([("packed", "nvfp4"), ("packed_fp8", "mxfp4"), ("expanded", "mxfp4")], ("packed_fp8", "mxfp4"))
+)
+def test_an_expert_layer(hopper_kernels, prefer, monkeypatch, route, name):
+    device, (experts, hidden, inner) = hopper_kernels, (3, 384, 256)
+    shapes = (experts, 2 * inner, hidden), (experts, hidden, inner)
+    gate_up, down = (gb.prepare(gb.quantize(randn(*n, device=device) * n[2] ** -0.5, name)) for n in shapes)
+    x, weights = randn(7, hidden, dtype=BF16, device=device), randn(7, 2, device=device)
+    ids = torch.randint(-1, experts, (7, 2)).to(device)
+    monkeypatch.setattr(few_tokens, "seconds", lambda layer, device: None)
+    prefer(route)
+    arguments = (x, gate_up, down, ids, weights)
+    assert gb.explain_moe(*arguments, backend="hopper").routes == f"hopper ({route})"
+    between = torch.mul(*factors(torch.einsum("tcnh,th->tcn", values(gate_up)[ids], x.double()), "silu"))
+    wanted = torch.einsum("tchi,tci,tc->th", values(down)[ids], between, weights.double() * (ids >= 0))
+    rounding = 0.01 if route == "packed" else 0.08  # of the intermediate to BF16, or of both inputs to e4m3
+    assert ((gb.moe(*arguments, backend="hopper") - wanted).norm(dim=1) <= rounding * wanted.norm(dim=1)).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["nvfp4", "fp8"])
+@pytest.mark.parametrize("shape", SHAPES[:3], ids=str)
+def test_a_large_weight_gives_the_same_bits_every_time(hopper_kernels, kind, shape):
+    """With every SM busy and the weight in the L2 cache, a slot that is given back too soon is overwritten in time."""
+    a, weight = operands(kind, shape[0], (132 * shape[1], 1024), hopper_kernels)
+    output = Output((shape[0], len(weight.data)), BF16)
+    results = [run(Tiles(*shape, 1), a, weight, output, multiprocessors=132) for _ in range(30)]
+    assert all(torch.equal(results[0], other) for other in results)
+    assert_product(results[0], a, weight.T)

@@ -81,7 +81,10 @@ def _describer(has_triton, has_cuda):
     return functools.cache(describe)
 
 
-def _routes_of_a_whole_card(backend, problem, device, routes=HopperBackend.routes):
+_HOPPER_OFFERS = {name: getattr(HopperBackend, name) for name in ("routes", "four_bit_routes")}
+
+
+def _routes_of_a_whole_card(backend, routes, problem, device):
     """Other backends' times ignore the few multiprocessors, so `hopper` would never be chosen, or prepared for."""
     return routes(backend, problem, dataclasses.replace(device, multiprocessors=device.rates.multiprocessors))
 
@@ -123,7 +126,8 @@ class Machine:
         monkeypatch.setattr(vendor, "library_path", stand_in_path)
         if has_cuda:
             monkeypatch.setattr(launches, "load", cuda_emulator.load)
-            monkeypatch.setattr(HopperBackend, "routes", _routes_of_a_whole_card)
+            for name, routes in _HOPPER_OFFERS.items():
+                monkeypatch.setattr(HopperBackend, name, functools.partialmethod(_routes_of_a_whole_card, routes))
         forget()
 
     def __getitem__(self, name):
