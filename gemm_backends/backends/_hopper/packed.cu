@@ -28,7 +28,7 @@ inline __device__ void consume(const Arguments& a, Shared& shared) {
   });
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1) packed(const __grid_constant__ Arguments a) {
+extern "C" __global__ void __launch_bounds__(kThreads, CTAS_PER_SM) packed(const __grid_constant__ Arguments a) {
   Shared& shared = shared_memory<Shared>();
   const int producer = uniform(threadIdx.x / 32) - kConsumers / 32;
   shared.w_ring.set_up(1 + 32 * kScaleWarps, kTeamThreads), shared.x_ring.set_up(1, kTeamThreads);

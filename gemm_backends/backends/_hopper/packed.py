@@ -23,7 +23,7 @@ WANTED = (
 )
 K_MULTIPLE = 32  # which are 16 bytes of the weight
 _WORD = 4  # the fewest bytes of scales that can be copied
-_SHARED_BYTES = 227 * 1024
+_SHARED_BYTES, _RESERVED_BYTES = 228 * 1024, 1024  # of an SM, and for each CTA on it
 _WIDTH = 128  # the most tokens in one FP8 wgmma, whose partial results need registers too
 _PRODUCER_REGISTERS, _MOST_REGISTERS = {1: 40, 2: 48}, 232  # the former by their warpgroups
 _CHUNK_TOKENS, _OUT_BOX_TOKENS, _OUT_STAGES, _TILE_STAGES = 64, 16, 4, 3
@@ -68,7 +68,7 @@ def _stages_out(problem: Problem, tiles: Tiles) -> bool:
 
 def _rings(problem: Problem, tiles: Tiles, is_wide: bool) -> dict[str, int]:
     """The sizes of the rings in the kernel's `Shared`."""
-    room, boxes = _SHARED_BYTES, 4 if is_wide else 2
+    room, boxes = _SHARED_BYTES // tiles.ctas_per_sm - _RESERVED_BYTES, 4 if is_wide else 2
     slot_boxes = boxes if tiles.tokens <= MOST_ARRANGED_TOKENS else 1
     x_slot, w_slot = slot_boxes * tiles.tokens * 128 + 24, tiles.rows * (128 + STAGE_K // problem.b.block[1]) + 16
     out_stages = _OUT_STAGES * _stages_out(problem, tiles)
@@ -87,7 +87,7 @@ def _registers(tiles: Tiles, consumers: int, producers: int) -> int:
 
     Those two are counts of warpgroups.
     """
-    each = 512 // (consumers + producers) // 8 * 8
+    each = 512 // (tiles.ctas_per_sm * (consumers + producers)) // 8 * 8
     gained = (each - _PRODUCER_REGISTERS[producers]) * producers // consumers // 8 * 8
     return 0 if each >= 80 + tiles.tokens else min(each + gained, _MOST_REGISTERS)
 
@@ -109,6 +109,7 @@ def _function(problem: Problem, tiles: Tiles, is_wide: bool) -> Function:
         "WIDTH": width,
         "WARPGROUPS": tiles.rows // 64,
         "TEAMS": tiles.teams,
+        "CTAS_PER_SM": tiles.ctas_per_sm,
         "REGISTERS": _registers(tiles, *warpgroups),
         "PRODUCER_REGISTERS": _PRODUCER_REGISTERS[warpgroups[1]],
         "MAY_SPLIT": tiles.tokens <= MOST_SPLIT_TOKENS,

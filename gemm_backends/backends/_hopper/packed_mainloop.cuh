@@ -29,14 +29,13 @@ inline __device__ u32 row_scale(const Arguments& a, const Tile& tile, const Tile
 struct WeightStage {
   const Shared& shared;
   const ThreadCoords& thread;
-  const u32 slot;
-  u32 scales[2], codes[2][4];
+  const u32 offsets;  // from a row's scales to their `magnitudes`, in each byte
+  u32 slot, scales[2], codes[2][4];
   uint2 magnitudes[2];
   bool is_large = false;
 
-  // `offsets` lead from a row's scales to their `magnitudes`, in each byte.
-  __device__ WeightStage(const Shared& shared, const ThreadCoords& thread, u32 slot, u32 offsets)
-      : shared(shared), thread(thread), slot(slot) {
+  __device__ void begin(u32 landed) {
+    slot = landed;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const u8* const own = shared.scales[slot][thread.row_of(i)] + thread.quarter * (kScaleBytes / 4);
@@ -126,23 +125,28 @@ struct Mainloop {
     for (int i = 0; !X_WIDE && i < kAcc; ++i) acc[i] += partial[i], pin(acc[i]);
   }
 
-  // For the first `kTokens`. Other warps fill the waits: converting ahead of them gains nothing, since the tensor cores
-  // share the registers' ports with every other instruction.
+  __device__ void load(int box, WeightStage& weight) {
+    if (box == 0) shared.w_ring.wait_until_full(w_at), weight.begin(w_at.slot);
+    if (box % (kBoxes / 2) == 0) weight.load(box / (kBoxes / 2));
+  }
+
+  // For the first `kTokens`. Beside wide tokens a box is loaded while the one before it is multiplied. Converting
+  // ahead gains nothing, since the tensor cores share the registers' ports with every other instruction.
   template <int kTokens>
-  __device__ void add_stages(int stages, u32 offsets, Accumulators& all) {
+  __device__ void add_stages(int stages, WeightStage& weight, Accumulators& all) {
     constexpr int kAcc = (kTokens < WIDTH ? kTokens : WIDTH) / 2, kPieces = kTokens / 2 / kAcc;
     auto& acc = reinterpret_cast<float(&)[kPieces][kAcc]>(all);
+    if (X_WIDE) load(0, weight);
 #pragma unroll 1
     for (; stages > 0; --stages) {
-      shared.w_ring.wait_until_full(w_at);
-      WeightStage weight(shared, thread, w_at.slot, offsets);
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box) {
         u32 left[4][4];
-        if (box % (kBoxes / 2) == 0) weight.load(box / (kBoxes / 2));
+        if (!X_WIDE) load(box, weight);
         weight.convert(box, left);
 #pragma unroll
         for (int i = 0; i < 16; ++i) pin(left[i / 4][i % 4]);
+        if (X_WIDE && (box + 1 < kBoxes || stages > 1)) load((box + 1) % kBoxes, weight);
 #pragma unroll
         for (int piece = 0; piece < kPieces; ++piece) multiply(box, piece, piece == kPieces - 1, left, acc[piece]);
       }
@@ -157,11 +161,12 @@ struct Mainloop {
 #pragma unroll
     for (int i = 0; !X_WIDE && i < 2; ++i)
       offsets |= (8 - row_scale(a, tile, scales, thread.row_of(i)) & 15) * (0x0101 << 16 * i);
+    WeightStage weight{shared, thread, offsets};
     if constexpr (TOKENS == 256) {
       const int tokens = uniform(tile.tokens);
-      if (GROUPED && tokens <= 64) return add_stages<64>(stages, offsets, acc);
-      if (tokens <= 128) return add_stages<128>(stages, offsets, acc);
+      if (GROUPED && tokens <= 64) return add_stages<64>(stages, weight, acc);
+      if (tokens <= 128) return add_stages<128>(stages, weight, acc);
     }
-    add_stages<TOKENS>(stages, offsets, acc);
+    add_stages<TOKENS>(stages, weight, acc);
   }
 };

@@ -30,6 +30,11 @@ class Tiles(NamedTuple):
     teams: int  # of warpgroups, which share a tile within a CTA
     split_k: int  # the CTAs of a cluster, which share one too
 
+    @property
+    def ctas_per_sm(self) -> int:
+        """That fit. With two, the next kernel can start beside this one."""
+        return 2 if (self.rows, self.teams) == (64, 2) else 1
+
     def count(self, problem: Problem) -> int:
         """Of the tiles, at most, times their CTAs."""
         return problem.most_m_tiles(self.tokens) * ceil_div(problem.n, self.rows) * self.split_k
