@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 
-from record import RECIPES, Row, Rows, Table
+from record import FOUR_BIT, RECIPES, Row, Rows, Table
 
 Tables = dict[str, Table]
 Lines = Iterable[Sequence[str]]
@@ -195,7 +195,7 @@ def deep_gemm(rows: Rows) -> Lines:
 
 
 def beside_bf16(heading: str, rows: Rows) -> Lines:
-    recipes = [recipe for recipe in RECIPES if any(recipe in row for row in rows.values())]
+    recipes = [recipe for recipe in (*RECIPES, *FOUR_BIT) if any(recipe in row for row in rows.values())]
     yield heading, "BF16", *recipes
     yield from ((title, *(cell(row, column) for column in ("BF16", *recipes))) for title, row in rows.items())
     yield "**x BF16**", "", *(mean_and_worst(speeds(rows, "BF16", recipe)) for recipe in recipes)
@@ -209,6 +209,16 @@ def portable(rows: Rows) -> Lines:
 @table_block
 def portable_moe(rows: Rows) -> Lines:
     return moe(rows)
+
+
+@table_block
+def four_bit(rows: Rows) -> Lines:
+    return beside_bf16("M x N x K", rows)
+
+
+@table_block
+def four_bit_moe(rows: Rows) -> Lines:
+    return beside_bf16("Layer, tokens", rows)
 
 
 @table_block

@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 ROOT = Path(__file__).resolve().parents[1]
 PUBLISHED = ROOT / "docs" / "figures.json"
 
+FOUR_BIT = ("mxfp4", "nvfp4")
 RECIPES = {
     "tensorwise": ("tensorwise", "tensorwise"),
     "rowwise": ("rowwise", "rowwise"),

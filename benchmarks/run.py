@@ -36,6 +36,7 @@ MODULES = {
     "prefill": ("prefill", "prefill_cases", "real_tensors"),
     "grouped": ("grouped", "deep_gemm"),
     "moe": ("moe", "moe_models", "moe_memory", "swiglu_mlp"),
+    "four_bit": ("four_bit", "four_bit_moe"),
     "expert_training": ("expert_training", "expert_loss"),
     "in_transformers": ("load_memory", "moe_model", "dense_model"),
     "in_torchtitan": ("titan_training",),
