@@ -91,7 +91,7 @@ def _blocks(how: Packing, x: Tensor, given: Tensor | None, whole: Tensor | None)
             found = (_over(found, nibbles.MAX_VALUE) / whole).clamp_(MIN_SCALE, MAX_SCALE).to(E4M3).float()
         scales, nan = as_bits(found.to(E4M3)), ENCODINGS[E4M3].nan_code
         inverse = (torch.ones_like(whole) / whole) / found
-        bad |= whole.isnan() | (~inverse.isfinite() & (amax != 0))
+        bad |= whole.isnan() | (~inverse.isfinite() & (amax != 0)) | found.signbit()  # cuBLASLt would ignore a sign
         inverse = inverse.nan_to_num_(0, 0, 0)
     codes = nibbles.nearest_codes((x * per_element(inverse, block, x.shape)).float().nan_to_num_())
     return codes.masked_fill_(per_element(bad, block, x.shape), 0), scales.masked_fill(bad, nan)

@@ -130,3 +130,9 @@ def test_bad_arguments(scaling, options, message):
 def test_a_pair_alone_still_means_fp8():
     tensor = gb.quantize(torch.ones(2, 32), (1, 16))
     assert (tensor.dtype, tensor.scale.dtype, tensor.global_scale) == (E4M3, torch.float32, None)
+
+
+def test_a_negative_scale_makes_its_block_nan(device):
+    scale = torch.tensor([[1.0, -1.0, 2.0]]).to(torch.float8_e4m3fn).to(device)
+    found = gb.quantize(torch.full((1, 48), 2.0, device=device), "nvfp4", scale=scale, global_scale=1.0).dequantize()
+    assert found[0, 16:32].isnan().all() and (found[0, :16] == 2).all() and (found[0, 32:] == 2).all()

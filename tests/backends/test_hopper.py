@@ -21,7 +21,15 @@ from gemm_backends._runtime import cuda_source, nvrtc, probe
 from gemm_backends._runtime.launches import GIVEN
 from gemm_backends._spec.expert_layer import ExpertLayer
 from gemm_backends.backends import Matrix, Operand
-from gemm_backends.backends._hopper import decode, decode_tiles, few_tokens, prefill_tiles, rebase, widen_tokens
+from gemm_backends.backends._hopper import (
+    decode,
+    decode_tiles,
+    few_tokens,
+    packed_tiles,
+    prefill_tiles,
+    rebase,
+    widen_tokens,
+)
 from gemm_backends.backends._hopper.decode_tiles import Tiles
 from gemm_backends.backends._hopper.designs import DESIGNS
 
@@ -213,6 +221,17 @@ def test_the_prefill_kernel_compiles_with_its_wgmmas_overlapped(kernel_cache, ne
         assert set(between_waits) - {1} == {4} and between_waits.count(1) == 8 * (route == "rebased")
         assert sum(between_waits) == code.count("GMMA.")
         assert "STL" not in code or each is added, "registers spill"
+
+
+@pytest.mark.parametrize("route, name", [("packed", "nvfp4"), ("packed", "mxfp4"), ("packed_fp8", "mxfp4")])
+@pytest.mark.parametrize("shape", packed_tiles.SHAPES, ids=str)
+def test_the_packed_kernel_compiles_with_its_wgmmas_overlapped(kernel_cache, need, thorough, shape, route, name):
+    thorough(packed_tiles.SHAPES.index(shape) != {"packed": 0, "packed_fp8": len(packed_tiles.SHAPES) - 1}[route])
+    plan = gb.explain(512, 512, 512, ("rowwise", name), device="sm_90", prepared=True)
+    problem = dataclasses.replace(plan.packed or plan.problem, a=Operand(Matrix.dense(BF16, (512, 512)), None, (1, -1)))
+    code = disassembled(launches_of(route, problem, packed_tiles.Tiles(*shape, 1))[-1], kernel_cache, need)
+    assert code.count("GMMA.") == 4 * code.count("gsb0, 0x0") and not re.search(r"LDG\S*CONSTANT", code)
+    assert "LDL" not in code[code.index("GMMA.") : code.rindex("GMMA.")], "registers spill in the mainloop"
 
 
 def test_grouped_kernels_read_no_offset_before_the_kernel_in_front_has_ended(kernel_cache, need):
