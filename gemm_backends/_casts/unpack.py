@@ -43,7 +43,7 @@ def to_bf16(data: Tensor, scale: Tensor, block: int, device: Device) -> Tensor:
 
 
 def seconds(elements: int, result_bytes: int, device: Device) -> float:
-    return device.pass_seconds(elements * (result_bytes + 0.5))
+    return device.pass_seconds(elements * (result_bytes + 0.5) * device.costs["unpack"].copies)
 
 
 def _fill(data: Tensor, scale: Tensor | None, rows: Tensor | None, target: Tensor, block: int, device: Device) -> None:

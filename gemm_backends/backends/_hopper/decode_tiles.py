@@ -88,6 +88,7 @@ def _microseconds(problem: Problem, tiles: Tiles, step: int, memory_us: float, d
     work = math.hypot(multiply, cost.load_us * (tiles.rows + tokens * problem.a.data.dtype.itemsize) / 128)
     latency = work + stage.alone_us * (tiles.teams(problem) == 1)
     busy = ceil_div(ceil_div(problem.k, STAGE_K), tiles.split_k) * max((mean + 2 * most) / 3 * work, waves * latency)
+    busy += most * cost.group_us if problem.groups else 0
     epilogue = (cost.epilogue_us if tiles.split_k == 1 else cost.split_epilogue_us) * tokens * tiles.rows / 128**2
     fixed = cost.launch_us + most * (epilogue + cost.split_us * (tiles.split_k - 1))
     fixed += (waves - 1) * (cost.lone_wave_us if tiles.ctas_per_sm == 1 else cost.shared_wave_us)

@@ -75,7 +75,11 @@ def _microseconds(problem: Problem, tiles: Tiles, is_wide: bool, device: Device)
         ctas = problem.routing.busy * ceil_div(problem.n, tiles.rows) * tiles.split_k
     waves = math.ceil(ctas / device.multiprocessors / getattr(costs["hopper.decode.sm_share"], str(tiles.split_k)))
     warpgroups, height = tiles.rows // 64, tiles.tokens / 128
-    work = warpgroups * (stage.convert_us + stage.mma_us * height) + stage.alone_us / tiles.teams
+    work = (
+        warpgroups * (stage.convert_us + stage.mma_us * height)
+        + stage.tokens_us * height
+        + stage.alone_us / tiles.teams
+    )
     epilogue = cost.epilogue_us * min(problem.routing.rows, tiles.tokens) * tiles.rows / 128**2
     busy = waves * (ceil_div(ceil_div(problem.k, STAGE_K), tiles.split_k) * work + epilogue + cost.tile_us)
     fixed = cost.launch_us

@@ -88,11 +88,11 @@ def _microseconds(problem: Problem, tiles: Tiles, rows: Rows, device: Device) ->
     stage *= factors.no_cluster if tiles.cluster == 1 else 1
     stage *= factors.half_empty if down % tiles.cluster and not groups else 1  # the last clusters have an idle CTA
     stage *= device.empty_rows_factor(problem.m)
+    stage *= factors.half_tiles if groups and step != 32 and problem.routing.rows <= ROWS // 2 else 1
     stage *= factors.split_lines if problem.b.data.strides[0] % STAGE_K else 1
     stage *= factors.against_fast if (step, problem.precision) == (WHOLE, "fast") else 1
     epilogue = cost.epilogue_us * share
     epilogue *= 1 if stores_by_tma(problem) else factors.without_tma * (1 + problem.accumulate)
-    arithmetic = waves * (epilogue + stage * ceil_div(problem.k, STAGE_K) / matrices) + cost.next_group_us * groups
+    arithmetic = waves * (epilogue + stage * ceil_div(problem.k, STAGE_K) / matrices)
     memory = (problem.operand_bytes + problem.out.bytes) / device.rates.bandwidth_gb_s / 1e3 / cost.bandwidth
-    factor = factors.small_groups if groups and problem.routing.rows <= factors.small_group_rows else 1
-    return float(cost.launch_us + factor * (arithmetic**cost.overlap + memory**cost.overlap) ** (1 / cost.overlap))
+    return float(cost.launch_us + (arithmetic**cost.overlap + memory**cost.overlap) ** (1 / cost.overlap))
