@@ -1,14 +1,14 @@
-"""How neighbouring `linear` calls under "auto" best share their quantising, by the planner's predicted times."""
+"""Whether neighbouring `linear` calls should share a GEMM or their quantising, by the planner's predicted times."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gemm_backends._engine.gemm import Output
 from gemm_backends._engine.matrices import weight_storage
-from gemm_backends._formats.blocks import SCALINGS, WHOLE, Block
+from gemm_backends._formats.blocks import SCALINGS, WHOLE, Block, Scaling, parse_block
 from gemm_backends._formats.format import FORMATS, Format
 from gemm_backends._formats.tensor import ScaledTensor
 from gemm_backends._ops.linear import partner_of
@@ -19,6 +19,9 @@ from gemm_backends._spec.errors import UnsupportedError
 from gemm_backends._spec.problem import Gate
 from gemm_backends._spec.rows import ALIGNED_ROWS, range_top
 
+_APART_MUST_GAIN = 1.1  # the predictions leave out the host time of its further launches
+
+_joined: Cache[tuple[bool]] = Cache()
 _between: Cache[tuple[str | None]] = Cache()
 _shared: Cache[tuple[Block | None]] = Cache()
 
@@ -29,15 +32,49 @@ class _Inputs(NamedTuple):
     backend: str | None
 
     def plan(
-        self, weight: ScaledTensor, activations: str = "auto", gate: Gate | None = None, form: Format | None = None
-    ) -> LinearPlan:
+        self,
+        weight: ScaledTensor,
+        activations: Block | str = "auto",
+        gate: Gate | None = None,
+        form: Format | None = None,
+    ) -> Any:
         n, k = weight.shape
         x = torch.empty((self.rows, k), dtype=self.dtype, device="meta")
         output = Output((self.rows, n // 2 if gate else n), (form or self).dtype, None, gate=gate, out_format=form)
         held = weight_storage(weight, True, partner_of(activations, None), "high")
-        plan = plan_linear(x, activations, None, *held, output, "high", self.backend, describe(weight.device))
-        assert isinstance(plan, LinearPlan)
-        return plan
+        return plan_linear(x, activations, None, *held, output, "high", self.backend, describe(weight.device))
+
+
+def is_better_joined(
+    x: Tensor,
+    whole: ScaledTensor,
+    parts: Sequence[ScaledTensor],
+    gate: Gate | None,
+    activations: Scaling,
+    backend: str | None,
+) -> bool:
+    """A library may take each part, and not the whole's scales or its gate."""
+    if (rows := x.numel() // x.size(-1)) <= ALIGNED_ROWS and backend is None:
+        return True
+    inputs = _Inputs(range_top(rows), x.dtype, backend)
+    mode = activations if isinstance(activations, str) else parse_block("activations", activations)
+    key = (inputs, gate, mode, *map(_token, (whole, *parts)))
+    return (_joined.entries.get(key) or _joined.put(key, (_gains(inputs, whole, parts, gate, mode),)))[0]
+
+
+def _gains(
+    inputs: _Inputs, whole: ScaledTensor, parts: Sequence[ScaledTensor], gate: Gate | None, mode: Block | str
+) -> bool:
+    try:
+        plans = [inputs.plan(whole, mode, gate), *(inputs.plan(part, mode) for part in parts)]
+    except UnsupportedError:
+        return False
+    joined, *apart = (plan.seconds if isinstance(plan, LinearPlan) else plan.gemm.plan().seconds for plan in plans)
+    if gate:  # torch's two kernels, which move five such results
+        apart.append(
+            describe(whole.device).pass_seconds(5 * inputs.rows * parts[0].shape[0] * inputs.dtype.itemsize, 2)
+        )
+    return bool(joined <= _APART_MUST_GAIN * sum(apart))
 
 
 def scaling_between(

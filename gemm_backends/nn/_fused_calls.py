@@ -11,10 +11,11 @@ from torch.nn import Module
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from gemm_backends._formats.encodings import WIDE_DTYPES
-from gemm_backends._ops.chains import scaling_between, shared_block
+from gemm_backends._ops.chains import is_better_joined, scaling_between, shared_block
 from gemm_backends._ops.dispatch import active_modes, is_dynamo_compiling
 from gemm_backends._ops.linear import linear
 from gemm_backends._ops.quantize import quantize
+from gemm_backends._spec.errors import UnsupportedError
 from gemm_backends._spec.problem import Gate
 from gemm_backends.nn._checks import autocast_dtype
 from gemm_backends.nn._dataflow import GatedMlp, Siblings
@@ -52,7 +53,8 @@ def run_mlp(module: Any, found: GatedMlp, written: Any, arguments: Any, named: A
     joint = _joint_of(layers) if len(arguments) == 1 and not named and down is not None else None
     if joint and (gate := _gate_of(module, found.activation, joint)) and (x := _input(arguments[0], joint)) is not None:
         is_ours = _own_weight(down) is not None
-        return _mlp(layers, joint, gate, down, x) if is_ours else down(_product(layers, joint, x, gate))
+        if (result := _mlp(layers, joint, gate, down, x) if is_ours else _product(layers, joint, x, gate)) is not None:
+            return result if is_ours else down(result)
     return written(module, *arguments, **named)
 
 
@@ -95,6 +97,8 @@ class _Results:
             if layer is not self.layers[0] or not self._is_proven() or (cast := _input(x, self.joint)) is None:
                 return None
             self.x, self.left = x, list(reversed(_siblings(self.layers, self.joint, self.found.takes_strides, cast)))
+            if not self.left:
+                return None
         elif x is not self.x or layer is not self.layers[-len(self.left)]:
             return None
         elif len(self.left) == 1:
@@ -110,14 +114,17 @@ class _Results:
 
 
 def _siblings(layers: Sequence[Any], joint: Joint, takes_strides: bool, x: Tensor) -> Sequence[Tensor]:
+    """Nothing if they are to run apart."""
     if not takes_strides and layers[0].activations == "auto":
         weights, backend = [layer._parameters["weight"]._held.value for layer in layers], layers[0].backend
         if block := shared_block(x, joint.weight, weights, backend):
             scaled, biases = quantize(x, block), (layer._parameters["bias"] for layer in layers)
             pairs = zip(weights, biases, strict=True)
             return [linear(scaled, weight, bias, out_dtype=x.dtype, backend=backend) for weight, bias in pairs]
+    if (whole := _product(layers, joint, x)) is None:
+        return ()
     # Autograd must not take them for views of one tensor, or a write to one would spoil the others for it.
-    parts: Sequence[Tensor] = _product(layers, joint, x).unsafe_split_with_sizes(joint.sizes, -1)
+    parts: Sequence[Tensor] = whole.unsafe_split_with_sizes(joint.sizes, -1)
     return parts if takes_strides else [part.contiguous() for part in parts]
 
 
@@ -125,18 +132,25 @@ def _mlp(layers: Sequence[Any], joint: Joint, gate: Gate, down: Any, x: Tensor) 
     weight, backend, scaling = down._parameters["weight"]._held.value, down.backend, None
     if down.activations == layers[0].activations == "auto" and backend == layers[0].backend:
         scaling = scaling_between(x, joint.weight, gate, weight, backend)
-    hidden, bias = _product(layers, joint, x, gate, scaling), down._parameters["bias"]
+    if (hidden := _product(layers, joint, x, gate, scaling)) is None:
+        return None
+    bias = down._parameters["bias"]
     return linear(hidden, weight, bias, activations=down.activations, backend=backend, out_dtype=x.dtype)
 
 
 def _product(
     layers: Sequence[Any], joint: Joint, x: Tensor, gate: Gate | None = None, scaling: str | None = None
 ) -> Any:
-    """The biases are joined in each call, since nothing tells of a write to one."""
-    first = layers[0]
-    bias = None if first._parameters["bias"] is None else torch.cat([layer._parameters["bias"] for layer in layers])
+    """None if the layers are to run apart. The biases are joined in each call, as nothing tells of a write to one."""
+    first, parts = layers[0], [layer._parameters["weight"]._held.value for layer in layers]
     activations, backend = first.activations, first.backend
-    return linear(x, joint.weight, bias, activations=activations, backend=backend, gate=gate, out_scaling=scaling)
+    if not is_better_joined(x, joint.weight, parts, gate, activations, backend):
+        return None
+    bias = None if first._parameters["bias"] is None else torch.cat([layer._parameters["bias"] for layer in layers])
+    try:
+        return linear(x, joint.weight, bias, activations=activations, backend=backend, gate=gate, out_scaling=scaling)
+    except UnsupportedError:  # for what the prediction leaves out, such as the bias or a capture
+        return None
 
 
 def _is_all_bare(module: Module | None) -> bool:

@@ -449,3 +449,18 @@ def test_other_gpus_forms_of_a_weight(emulate, gemms, architecture, recipe):
     found, inputs = gemms(block, x)
     assert_near(found, exactly(other, x), 0.02)
     assert len(inputs) == 1
+
+
+@pytest.mark.parametrize(
+    ("architecture", "backend", "recipe", "kind"),
+    [("sm_89", "cublaslt", "tensorwise", Projections), ("gfx942", "hipblaslt", "rowwise", Mlp)],
+)
+@torch.no_grad()
+def test_layers_run_apart_where_their_backend_refuses_the_shared_gemm(
+    emulate, gemms, architecture, backend, recipe, kind
+):
+    emulate(architecture, triton=False, fresh=False)
+    block, x = served(kind(), "cpu", recipe, activations=recipe, backend=backend), randn(3, WIDTH, dtype=BF16)
+    found, inputs = gemms(block, x)
+    assert_near(found, exactly(block, x), 0.1)
+    assert len(inputs) == 3
