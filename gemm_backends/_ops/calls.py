@@ -21,10 +21,11 @@ _find = _plans.entries.get
 # Each plan's `resize`, by a key like a plan's that has a range of rows in the place of their number. Then by
 # the `planned_rows` that it is for, or None for all.
 _ranges: Cache[dict[int | None, Callable[..., Any]]] = Cache()
-# The keys of the plans that those made. Few are kept: they are cheap to make again, and as a heap grows Python stops to
-# search all of it for garbage, which takes tenths of a second.
+# The keys of the plans that those made, beyond decode sizes. Few are kept: they are cheap to make again, and Python's
+# search for garbage stops a call for as long as it takes to walk the young ones, or if the heap grows, all of it.
 _resized: deque[object] = deque()
-_MOST_RESIZED = 256
+_MOST_RESIZED, _DECODE_ROWS = 48, 128
+_times_made: Cache[int] = Cache()  # by the key's hash
 
 # By a weight's token: torch's own test for a tensor like the last `out` beside such a weight, and that one's token.
 _last_outs: Cache[tuple[Callable[[Tensor], bool], object]] = Cache()
@@ -88,12 +89,18 @@ def replay_resized(key: object, range_key: RangeKey, example: object, arguments:
             return None
         if not compiling.is_incomplete():
             _plans.put(key, run)
-            _resized.append(key)
+            if range_key[1] > _DECODE_ROWS and not _recurs(key):
+                _resized.append(key)
             if len(_resized) > _MOST_RESIZED:
                 _plans.drop(_resized.popleft())
         return run(*arguments)
     except UnsupportedError:
         return None
+
+
+def _recurs(key: object) -> bool:
+    """Whether its plan has been made and dropped twice. Then it stays, so that a loop over many shapes settles."""
+    return _times_made.put(own := hash(key), _times_made.entries.get(own, 0) + 1) > 2
 
 
 def remember(key: object, bound: Bound[_Run], range_key: RangeKey = None) -> _Run:

@@ -135,6 +135,19 @@ def test_the_same_holds_for_an_expert_layer(launched, monkeypatch, recipe):
                 layer(x[:, :first], ids[:, :second], weights[:, :second])
 
 
+def test_few_bindings_are_kept_until_a_loop_shows_that_they_recur(launched, monkeypatch):
+    w, x = gb.quantize(torch.randn(128, 128), "rowwise"), torch.zeros(400, 128, dtype=torch.bfloat16)
+    made, load = [], launches.load
+    monkeypatch.setattr(launches, "load", lambda *given: made.append(1) or load(*given))
+    counts = []
+    for _ in range(5):
+        made.clear()
+        for m in range(300, 400):
+            gb.linear(x[:m], w, activations="none", backend="hopper")
+        counts.append(len(made))
+    assert counts[1] > 90 and counts[-1] == 0
+
+
 def test_a_range_keeps_no_tensor_alive(launched):
     def call():
         x, ids = torch.zeros(35, 256, dtype=torch.bfloat16), torch.zeros(35, 2, dtype=torch.int64)
