@@ -7,6 +7,7 @@ from typing import Any
 import triton
 
 from gemm_backends._runtime import compiling, recording
+from gemm_backends._runtime.triton_launch import launch_natively
 from gemm_backends._spec.limits.loader import current_limits
 
 _lock = threading.Lock()
@@ -45,9 +46,18 @@ def _translate(source: Any, target: Any, options: dict[str, Any]) -> Any:
 class _Kernel(triton.JITFunction):  # type: ignore[misc]
     compile = property(lambda self: _compile, lambda self, _: None)  # Triton sets it for each device
 
+    def run(self, *arguments: Any, grid: Any, warmup: bool, **options: Any) -> Any:
+        if recording.active and not warmup and threading.get_ident() in recording.active:
+            found = super().run(*arguments, grid=grid, warmup=True, **options)
+            if found is not None and launch_natively(found, grid, arguments):
+                return found
+            recording.spoil()
+        return super().run(*arguments, grid=grid, warmup=warmup, **options)
+
 
 def jit_kernel(function: Callable[..., None]) -> Any:
     jitted = triton.jit(function)
-    kernel = _Kernel(function) if isinstance(jitted, triton.JITFunction) else jitted  # else it is interpreted
-    kernel.add_pre_run_hook(recording.spoil)
-    return kernel
+    if isinstance(jitted, triton.JITFunction):
+        return _Kernel(function)
+    jitted.add_pre_run_hook(recording.spoil)  # it is interpreted
+    return jitted

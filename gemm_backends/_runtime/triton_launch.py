@@ -3,6 +3,8 @@
 On NVIDIA the native module makes those launches, so that they can be recorded too.
 """
 
+import itertools
+import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -19,7 +21,7 @@ _Again = Callable[[list[int]], None]  # takes the tensors' addresses
 _Bind = Callable[[int, Sequence[Any]], _Again]  # takes the number of programs, and the other arguments
 
 _SLOT_BYTES = 8
-_SLOTS = {"i32": "i4x", "i64": "q", "fp32": "f4x", "i1": "q", "u1": "q"}  # by Triton's name for a type
+_SLOTS = {"*": "8x", "i32": "i4x", "i64": "q", "fp32": "f4x", "i1": "q", "u1": "q"}  # by Triton's name for a type
 _SCRATCH_POINTERS = 2  # which Triton adds behind a kernel's own arguments
 
 _loaded: dict[int, object] = {}  # Triton unloads a kernel that nothing holds, and a replay holds only its function
@@ -52,6 +54,17 @@ def launcher(kernel: Any, programs: int, warps: int, **options: object) -> Launc
     return launch
 
 
+def launch_natively(found: Any, grid: Sequence[int], arguments: Sequence[Any]) -> bool:
+    """Makes one launch of a compiled kernel whose tensors may lie anywhere among its arguments, if that is possible."""
+    kinds = list(found.src.signature.values())
+    if not 0 < grid[0] == math.prod(grid) or len(kinds) != len(arguments):
+        return False
+    found[grid[0], 1, 1]  # which loads it
+    if bind := _native_binder(found, 0, arguments):
+        bind(grid[0], arguments)([value.data_ptr() for kind, value in _passed(kinds, arguments) if kind == "*"])
+    return bind is not None
+
+
 def _triton_launch(found: Any, programs: int, others: Sequence[Any]) -> _Again:
     run = found[programs, 1, 1]
 
@@ -77,11 +90,12 @@ def _native_binder(found: Any, tensors: int, others: Sequence[Any]) -> _Bind | N
     facts = found.metadata
     if facts.target.backend != "cuda" or facts.num_ctas > 1:
         return None
-    pack = _packer(found, tensors, others)
-    if pack is None or facts.global_scratch_size or getattr(facts, "profile_scratch_size", 0):
+    kinds = list(found.src.signature.values())[tensors:]
+    slots = ["*"] * tensors + [kind for kind, _ in _passed(kinds, others)]
+    if facts.global_scratch_size or getattr(facts, "profile_scratch_size", 0) or not _SLOTS.keys() >= set(slots):
         return None
     parameters = found.asm["ptx"].partition(".entry")[2].partition(")")[0].count(".param")
-    if parameters * _SLOT_BYTES != len(pack(others)):  # this Triton adds other arguments of its own
+    if parameters != len(slots) + _SCRATCH_POINTERS:  # this Triton adds other arguments of its own
         return None
     try:
         from gemm_backends._runtime import _native
@@ -89,32 +103,24 @@ def _native_binder(found: Any, tensors: int, others: Sequence[Any]) -> _Bind | N
         return None
     device, starts_early = torch.device("cuda", torch.cuda.current_device()), getattr(facts, "launch_pdl", False)
     kernel = _native.Kernel(found.function, device.index, 32 * facts.num_warps, facts.shared)
-    starts, current_stream = list(range(0, len(pack(others)), _SLOT_BYTES)), vendor.stream_getter(device)
-    pointers = [(starts[index], (index, 0)) for index in range(tensors)]
+    starts, current_stream = [index * _SLOT_BYTES for index in range(parameters)], vendor.stream_getter(device)
+    pointers = [(at, (index, 0)) for index, at in enumerate(itertools.compress(starts, map("*".__eq__, slots)))]
+    pack = struct.Struct("=" + "".join(_SLOTS[kind] for kind in slots) + _SLOTS["*"] * _SCRATCH_POINTERS).pack
     _loaded[found.function] = found
 
     def bind(programs: int, others: Sequence[Any]) -> _Again:
-        launch = _native.Launch(kernel, programs, 0, pack(others), pointers, [], starts, starts_early)
+        constants = pack(*[value for kind, value in _passed(kinds, others) if kind != "*"])
+        launch = _native.Launch(kernel, programs, 0, constants, pointers, [], starts, starts_early)
         run = _native.Sequence([launch]).run
         return lambda addresses: run(addresses, current_stream())
 
     return bind
 
 
-def _packer(found: Any, tensors: int, others: Sequence[Any]) -> Callable[[Sequence[Any]], bytes] | None:
-    """Of the arguments that were not compiled in, each in a slot, with null pointers. None if a type has no slot."""
-    kinds = list(found.src.signature.values())[tensors:]
-    passed = [kind for kind, _ in _passed(kinds, others)]
-    if any(kind not in _SLOTS for kind in passed):
-        return None
-    slots = "".join(_SLOTS[kind] for kind in passed)
-    pack = struct.Struct(f"={_SLOT_BYTES * tensors}x{slots}{_SLOT_BYTES * _SCRATCH_POINTERS}x").pack
-    return lambda others: pack(*[value for _, value in _passed(kinds, others)])
-
-
 def _passed(kinds: Sequence[Any], values: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    """The arguments that were not compiled in. Every pointer's kind is "*"."""
     for kind, value in zip(kinds, values, strict=True):
         if isinstance(kind, tuple):
             yield from _passed(kind, value)
         elif kind != "constexpr":
-            yield kind, value
+            yield "*" if kind.startswith("*") else kind, value

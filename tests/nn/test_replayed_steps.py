@@ -8,14 +8,21 @@ import torch
 from support.layers import assert_step, step
 from support.operands import randn
 from support.oracle import RECIPES, assert_same
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
 
 import gemm_backends as gb
 from gemm_backends._ops import training_passes
 from gemm_backends._runtime import _native, cache, launches, recording, replay
 
 F32, BF16 = torch.float32, torch.bfloat16
+
+
+class AsOperators(TorchDispatchMode):
+    """Under any mode, a pass is made of the operators that a compiler sees."""
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        return operator(*arguments, **keywords or {})
 
 
 @pytest.fixture
@@ -92,10 +99,22 @@ def test_every_recipe(replays, recipe, sizes):
     for _ in range(2):
         assert_step(layer, *draw())
     given = draw()
-    with FlopCounterMode(display=False):  # which sees the operators that a compiler does
+    with AsOperators():
         wanted = step(layer, *given)
     for got, same in zip(step(layer, *given), wanted, strict=True):
         assert_same(got, same)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("recipe", "backend"), [("tensorwise", "cublaslt"), ("blockwise", "triton"), ("mxfp8", "widen")]
+)
+def test_other_backends(replays, recipe, backend):
+    layer, draw = linear(recipe, "cuda", (1024, 1152, 1280))
+    layer.backend = backend
+    assert_replays(replays, lambda *given: step(layer, *given), draw)
+    for _ in range(2):
+        assert_step(layer, *draw())
 
 
 def test_a_known_call_lets_no_wrong_one_pass(hopper_kernels, replays):
@@ -121,11 +140,9 @@ def test_large_mxfp8_rows_are_left_to_their_product(hopper_kernels, monkeypatch)
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("recipe", ["tensorwise", "mxfp8"])
-@pytest.mark.parametrize("how", ["autocast", "checkpoint", "offloaded", "cublaslt"])
+@pytest.mark.parametrize("how", ["autocast", "checkpoint", "offloaded"])
 def test_in_torchs_wrappers(replays, recipe, how):
     layer, draw = linear(recipe, "cuda", (64, 256, 384), F32 if how == "autocast" else BF16)
-    if how == "cublaslt":
-        layer.recipe, layer.backend = "tensorwise" if recipe == "tensorwise" else "rowwise", how
 
     def call(x):
         if how == "checkpoint":
