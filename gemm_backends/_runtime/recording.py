@@ -1,7 +1,7 @@
 """Notes what a function allocates and launches on one device, so that `replay` can do the same without it.
 
 The native module reports each launch, and `vendor` each allocation that goes round torch's dispatcher. Any other work
-spoils the recording: an operator of torch's that computes, a launch that Triton must make itself, or memory from elsewhere.
+spoils the recording: an operator of torch's that computes, a launch that only Triton can make, or other memory.
 """
 
 import threading

@@ -2,9 +2,11 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
+from support import cuda_emulator
 from support.layers import assert_step, step
 from support.operands import randn
 from support.oracle import RECIPES, assert_same
@@ -53,7 +55,7 @@ def replays(hopper_kernels, monkeypatch):
     monkeypatch.setattr(_native, "Program", Program)
     if hopper_kernels != "cuda":
         monkeypatch.setattr(launches, "load", watched)
-        monkeypatch.setattr(recording, "spoil", lambda: None)  # the emulator's. Triton's kernels hold their own
+        monkeypatch.setattr(cuda_emulator, "recording", SimpleNamespace(spoil=lambda: None))
     cache.clear_all()
     yield seen
     cache.clear_all()
@@ -106,9 +108,7 @@ def test_every_recipe(replays, recipe, sizes):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("recipe", "backend"), [("tensorwise", "cublaslt"), ("blockwise", "triton"), ("mxfp8", "widen")]
-)
+@pytest.mark.parametrize(("recipe", "backend"), [("tensorwise", "cublaslt"), ("mxfp8", "triton"), ("mxfp8", "widen")])
 def test_other_backends(replays, recipe, backend):
     layer, draw = linear(recipe, "cuda", (1024, 1152, 1280))
     layer.backend = backend
