@@ -129,13 +129,12 @@ tiles:
       - {m: 16, n: 256, warps: 4, stages: 3, swap: true, panels: [1, 2], max_rows: 12}
       - {m: 32, n: 128, warps: 4, stages: 3, swap: true, panels: [1, 2], max_rows: 24, split_fill: 2}
       - {m: 32, n: 256, warps: 4, stages: 3, swap: true, panels: [1, 2], max_rows: 24, serves: &float8 [float8]}
-      - {m: 64, n: 128, warps: 4, stages: 3, max_rows: 192, min_fill: 3, options: {maxnreg: 168}, scales_ahead: true,
+      - {m: 64, n: 128, warps: 4, stages: 3, max_rows: 192, min_fill: 3, options: {maxnreg: 160}, scales_ahead: true,
          serves: *float8}
       # Given more registers, ptxas starts a dot before the last is promoted, and then spills.
       - &square {m: 128, n: 128, warps: 4, stages: 3, panels: [2, 1], min_fill: 1.2, options: {maxnreg: 232},
          grouped: false, serves: *float8}
       - &ahead {<<: *square, grouped: true, scales_ahead: true}
-      - {<<: *ahead, warps: 8, panels: [1, 2], options: {maxnreg: 128}, grouped: null}
       - {<<: *ahead, n: 256, warps: 8, stages: 4, panels: [1, 2], min_fill: 0.6, options: {maxnreg: 224}, grouped: null}
       - {m: 64, n: 128, warps: 4, stages: 4, split_fill: 2, serves: *float8}
       - {m: 64, n: 128, warps: 4, stages: 4, panels: [1, 2], split_fill: 2, serves: *float8}
@@ -181,7 +180,7 @@ tiles:
       - {m: 64, n: 64, warps: 4, stages: 3, max_rows: 256, split_fill: 2, options: *cdna4, serves: *every}
       - {m: 128, n: 256, warps: 8, stages: 2, panels: [1, 2], min_fill: 1, options: *cdna4, serves: *float8}
       - {m: 128, n: 128, warps: 8, stages: 2, split_fill: 1, options: *cdna4, serves: [float8, scaled]}
-      - {m: 128, n: 128, k: 64, warps: 8, stages: 2, options: *cdna4, serves: [other]}
+      - {m: 128, n: 128, k: 64, warps: 8, stages: 2, panels: [1, 2], options: *cdna4, serves: [other]}
       - {m: 64, n: 256, warps: 8, stages: 2, panels: [1, 2], options: *cdna4, serves: *float8}
   rdna4:
     source: aiter_tiles

@@ -32,6 +32,27 @@ def _any_flag(flags: tl.tensor, count: tl.tensor) -> tl.tensor:
     return tl.max(seen) != 0
 
 
+@triton.jit
+def _panels(
+    first: tl.tensor,
+    count: tl.tensor,
+    picks: tl.tensor,
+    strides: tl.tuple,
+    ROWS: tl.constexpr,
+    PANELS: tl.constexpr,
+    FORM: tl.constexpr,
+    GATE: tl.constexpr,
+) -> tl.tuple:
+    HALVES: tl.constexpr = GATE is not None and PANELS == 2
+    PAIRED: tl.constexpr = GATE is not None and PANELS == 1
+    found = ()  # type: tl.tuple
+    for each in tl.static_range(PANELS):
+        start = (first + each * (count // 2 if HALVES else ROWS)).to(first.dtype)
+        end = count // 2 if HALVES and each == 0 else count
+        found += (panel(start, end, picks, strides[0], strides[1], strides[2], ROWS, FORM, PAIRED),)
+    return found
+
+
 @jit_kernel
 def gemm_kernel(
     a: tl.tensor,
@@ -96,7 +117,6 @@ def gemm_kernel(
     ROWS: tl.constexpr = TILE_M // PANELS_M
     COLUMNS: tl.constexpr = TILE_N // PANELS_N
     HALVES: tl.constexpr = GATE is not None and PANELS_N == 2
-    PAIRED: tl.constexpr = GATE is not None and PANELS_N == 1
     across, first_step, last_step = tiles_along(n, TILE_N), 0, tiles_along(k, TILE_K * UNROLL)
     if out_split_stride is not None:
         share = tiles_along(last_step, tl.num_programs(1))
@@ -125,23 +145,21 @@ def gemm_kernel(
             rows = top + tl.arange(0, TILE_M)
             wanted &= tl.max(tl.load(flags + rows, rows < end, other=0)) != 0
         if wanted:
-            tokens, weights = (), ()  # type: tl.tuple, tl.tuple
-            for p in tl.static_range(PANELS_M):
-                tokens += (
-                    panel(top + p * ROWS, end, picks, a_row_stride, a_block_rows, a_scale_row_stride, ROWS, A_FORM),
-                )
-            for q in tl.static_range(PANELS_N):
-                first, count = left + q * (n // 2 if HALVES else COLUMNS), n // 2 if HALVES and q == 0 else n
-                first = first.to(INDEX)
-                weights += (
-                    panel(first, count, None, b_row_stride, b_block_rows, b_scale_row_stride, COLUMNS, B_FORM, PAIRED),
-                )
+            of_a, of_b = (
+                (a_row_stride, a_block_rows, a_scale_row_stride),
+                (b_row_stride, b_block_rows, b_scale_row_stride),
+            )
+            tokens = _panels(top, end, picks, of_a, ROWS, PANELS_M, A_FORM, None)
+            weights = _panels(left, n, None, of_b, COLUMNS, PANELS_N, B_FORM, GATE)
             sums = accumulate(
                 a, a_k_stride, a_scale, a_scale_k_stride, tokens, A_FORM,
                 weight, b_k_stride, weight_scale, b_scale_k_stride, weights, B_FORM,
                 first_step, steps, k, TILE_K, UNROLL, DOT, FLOAT32_DOT, ACC_MODE, AHEAD, SCALE_STAGES,
             )  # fmt: skip
 
+            # Again, so that the places of the scales which the loop leaves out take no registers during it.
+            tokens = _panels(top, end, picks, of_a, ROWS, PANELS_M, A_FORM, None)
+            weights = _panels(left, n, None, of_b, COLUMNS, PANELS_N, B_FORM, GATE)
             for p in tl.static_range(PANELS_M):
                 parts = ()  # type: tl.tuple
                 for q in tl.static_range(PANELS_N):

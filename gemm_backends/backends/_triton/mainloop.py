@@ -42,7 +42,7 @@ def panel(
         if not FORM.masked:
             rows = tl.minimum(rows, count - 1).to(first.dtype)
     # Known to be positive, a 32-bit offset takes one register and not two.
-    starts = rows * row_stride if FORM.masked else tl.maximum(rows * row_stride, 0)
+    starts = tl.maximum(rows * row_stride, 0) if FORM.along_k else rows * row_stride
     return starts, inside, tl.maximum(scaled // block_rows * scale_row_stride, 0)
 
 

@@ -19,6 +19,7 @@ class Form(NamedTuple):
     """What the kernel knows of an operand when it is compiled."""
 
     right: bool  # it is the dot's second operand
+    along_k: bool  # its codes lie side by side that way. If not, clamping rows would hide that those are neighbours
     masked: bool  # rows past its end are not loaded. Otherwise they repeat the last, which takes fewer instructions
     block_k: int
     shared: bool  # a panel's rows have the same scales
@@ -65,8 +66,8 @@ def _forms(problem: Problem, tile: GemmTiles, mode: str, device: Device) -> tupl
     b_in_loop = in_hardware or tiles.cuts_k(b) or (mode == "scaled" and not tiles.cuts_k(a))
 
     def form(side: Operand, right: bool, sparse: bool, shared: bool, in_loop: bool) -> Form:
-        masked = sparse or side.data.strides[1] != 1  # repeating rows would hide that they are neighbours
-        how = (right, masked, scale_walk(side, 1).block_k, shared and not in_hardware, in_loop)
+        along_k = side.data.strides[1] == 1
+        how = (right, along_k, sparse or not along_k, scale_walk(side, 1).block_k, shared and not in_hardware, in_loop)
         return Form(*how, *codec_of(side.data.dtype, device))
 
     return (
