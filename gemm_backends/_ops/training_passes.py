@@ -100,15 +100,8 @@ def _times_weight(
     return _times_weight_operator(a.data, a.scale, weight.detach(), known, bias, *rest)
 
 
-def _from_wide(
-    a: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    recipe: str,
-    shape: Sequence[int],
-    dtype: torch.dtype,
-    backend: str | None,
-) -> tuple[Tensor, Tensor]:
+def _from_wide(a: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+    recipe, shape, dtype, backend = rest
     scaling, weight_scaling = RECIPES[recipe]
     held = Stored(*run_one(weight, None, SCALINGS[weight_scaling], _E4M3), SCALINGS[weight_scaling])
     shared = (a.view(*shape[:-1], -1), None, bias, None, scaling, None, "high", backend, *weight_arguments(held, False))
