@@ -52,6 +52,7 @@ class Stored:
     named: Mapping[str, Tensor] = {}
     length: int | None = None
     token: object = None
+    lent: bool | None = None  # whether `scale` has been handed out. None unless something keeps a copy of it
 
     def __init__(
         self,

@@ -147,6 +147,8 @@ class ScaledTensor:
     @property
     def scale(self) -> Tensor:
         """One scale per block. It need not be contiguous."""
+        if self._stored.lent is False:
+            self._stored.lent = True
         scale = self._stored.scale if self._original is None else self._original.scale
         return scale.mT if self._transposed else scale.detach()
 

@@ -191,8 +191,10 @@ def _joint_of(layers: Sequence[Any]) -> Joint | None:
             held = _own_weight(layer)
             if held is None or (layer.activations, layer.backend, layer._parameters["bias"] is None) != settings:
                 return None
-        if held.joint is not joint or held.tensors["scales"]._version != version or held is not member():
+        if held.joint is not joint or held.tensors["scales"]._version != version or member() != held:
             return None
+        if held.value._stored.lent:
+            joint.take_lent_scales(held)
     return joint
 
 

@@ -34,6 +34,22 @@ class Joint:
         self.sizes = [member.layout.shape[0] for member in members]
         self.versions = [member.tensors["scales"]._version for member in members]
 
+    def watch(self, members: Sequence[HeldWeight]) -> None:
+        """Once they lie in it."""
+        self._aliases = [_aliases(_value(member)._stored.scale) for member in members]
+        for member in members:
+            member.joint, _value(member)._stored.lent = self, False
+
+    def take_lent_scales(self, member: HeldWeight) -> None:
+        """A write to a scale that was handed out need leave no trace, so it is copied for as long as anyone has it."""
+        own, whole = _value(member)._stored, self.weight._stored
+        index = [each() for each in self.members].index(member)
+        # A captured copy has not run yet.
+        own.lent = _aliases(own.scale) > self._aliases[index] or vendor.capturing(own.scale.device)
+        if "given_scale" not in member.tensors:  # which is shared
+            rows, height = _spans(self.sizes)[index], whole.block[0]
+            as_bits(whole.scale)[rows.start // height : rows.stop // height].copy_(as_bits(own.scale))
+
     def follow(self) -> None:
         """After a member's refill, which has written its own rows."""
         with self._lock:
@@ -81,12 +97,16 @@ def join(members: Sequence[HeldWeight]) -> None:
             return
         for member, part in zip(members, parts, strict=True):
             member._hold(unflatten(member.tensors | {name: _apart(rows) for name, rows in part.items()}, member.layout))
-            member.joint = joint
+        joint.watch(members)
 
 
 def _value(held: HeldWeight) -> ScaledTensor:
     assert held.value is not None
     return held.value
+
+
+def _aliases(tensor: Tensor) -> int:
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
 
 
 def _prepared(weight: ScaledTensor) -> Stored:

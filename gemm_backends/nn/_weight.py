@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
 import torch
@@ -132,7 +133,8 @@ class QuantizedWeight(QuantizedTensor):
         return self._held.tensors["codes"].is_pinned(*arguments)
 
     def record_stream(self, stream: Any) -> None:  # type: ignore[override]
-        for tensor in self._held.tensors.values():
+        joint = self._held.joint  # whose allocation it is
+        for tensor in (*self._held.tensors.values(), *(joint.whole.tensors.values() if joint else ())):
             tensor.record_stream(stream)
 
     def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
@@ -253,7 +255,15 @@ def _rebuild(weight: ScaledTensor, dtype: torch.dtype) -> QuantizedWeight:
     return parameter(HeldWeight(weight), dtype)
 
 
+def _for_another_process(weight: QuantizedWeight) -> Any:
+    """A GPU shares only whole allocations. The receiver would copy it in any case."""
+    if weight._views or not weight._held.joint:
+        return weight.__reduce_ex__(2)
+    return _rebuild, (mapped(weight.scaled, Tensor.clone), weight.dtype)
+
+
 torch.serialization.add_safe_globals([_rebuild])
+ForkingPickler.register(QuantizedWeight, _for_another_process)
 
 
 def _view(func: Any, weight: QuantizedWeight, arguments: Any, options: dict[str, Any]) -> Any:

@@ -258,6 +258,21 @@ def test_new_weights_reach_the_product(gpu, check, kind, recipe):
     check(block, GEMMS[kind])
 
 
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise"])
+def test_a_write_to_the_scales_that_leaves_no_version(gpu, check, recipe):
+    block = served(Projections(), gpu, recipe, **WIDE)
+    kept = block.v.weight.scale.data
+    block.k.weight.scaled.T.scale.data.mul_(3)
+    for _ in range(2):
+        with torch.inference_mode():
+            check(block, 1)
+        kept.mul_(2)
+    del kept
+    check(block, 1)
+    block(randn(1, WIDTH, dtype=BF16, device=gpu))
+    assert not any(layer.weight.scaled._stored.lent for layer in (block.q, block.k, block.v))
+
+
 def _saved(block):
     torch.save(block, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
@@ -414,7 +429,8 @@ def test_a_graph_follows_a_load(kind, recipe):
 def test_a_state_can_go_to_another_process():
     from multiprocessing.reduction import ForkingPickler
 
-    assert ForkingPickler.dumps(served(Projections(), "cuda").state_dict()["k.weight"])
+    block = served(Projections(), "cuda")
+    assert ForkingPickler.dumps(block.state_dict()["k.weight"]) and ForkingPickler.dumps(block)
 
 
 @BLOCKS
