@@ -477,15 +477,19 @@ device_names:
   sm_86: [A10, A10G, A40, RTX A6000, RTX 3080, RTX 3090]
   sm_87: []
   sm_88: []
+  sm_89: [RTX 4060, RTX 4060 Ti, RTX 4070, RTX 4070 SUPER, RTX 4070 Ti, RTX 4070 Ti SUPER, RTX 4080 SUPER, RTX 4090 D,
+          RTX 4000 Ada, RTX 4500 Ada, RTX 5000 Ada]
   sm_90: [H20, H800, GH200]
+  sm_100: [B100]
   sm_101: []
+  sm_120: [RTX 5060, RTX 5060 Ti, RTX 5070, RTX 5090 D, RTX PRO 4000, RTX PRO 4500, RTX PRO 5000]
   gfx900: []
   gfx906: [MI50]
   gfx908: [MI100]
   gfx90a: [MI210, MI250, MI250X]
   gfx940: []
   gfx941: []
-  gfx942: [MI300]
+  gfx942: [MI300, MI308X]
   gfx950: [MI350]
   gfx1010: []
   gfx1030: []
@@ -497,6 +501,7 @@ device_names:
   gfx1103: []
   gfx1150: []
   gfx1151: []
+  gfx1201: [RX 9070 GRE]
 
 # How a grid of scales lies in memory: densely, after rounding the grid up to `multiples`. A tiled layout lists
 # the digits of a scale's offset, slowest first: row/32%4 is (row // 32) % 4.

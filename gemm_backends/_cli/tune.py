@@ -35,6 +35,10 @@ def tune(
         raise ValueError("there is nothing to tune; wanted a --shape, a --moe or a --model")
     if rows and model is None:
         raise ValueError("--rows is given but no --model; wanted both, or no --rows")
+    if bias and not (shape or moe):
+        raise ValueError(
+            "--bias is given, but a --model's layers have their own; wanted a --shape or a --moe, or no --bias"
+        )
     options.check_groups(groups, shape)
     if gate and not moe:
         raise ValueError(f"--gate is {gate} but no --moe is given; wanted both, or no --gate")

@@ -63,7 +63,7 @@ def make_plan(
                 rejected[name] = str(error)
                 continue
             seconds = route.seconds + steps_seconds(seen, adapted, steps, device) + _unpacking(problem, seen, device)
-            if tuned and is_tuned:
+            if tuned and is_tuned and _still_has(backend, route, tuned.choice, adapted, device):
                 route, seconds = dataclasses.replace(route, choice=tuned.choice), _TUNED
             if name not in best or seconds < best[name][0]:
                 best[name] = (seconds, route, seen, adapted, steps)
@@ -106,6 +106,16 @@ def plan_like(plan: Plan, problem: Problem, device: Device, backend: Backend, ow
                 adapted, steps = adapt(seen, route, owns_out)
                 return dataclasses.replace(plan, route=route, problem=seen, adapted=adapted, steps=steps, packed=packed)
     return None
+
+
+def _still_has(backend: Backend, route: Route, choice: tuple[int, ...], problem: Problem, device: Device) -> bool:
+    """A portable tile is gone if the limits no longer list it. Other backends say so when they are bound."""
+    try:
+        if portable := getattr(backend, "portable", None):
+            portable(dataclasses.replace(route, choice=choice), problem, device)
+    except UnsupportedError:
+        return False
+    return True
 
 
 def native_routes(problem: Problem, device: Device, backends: Mapping[str, Backend]) -> list[Route]:

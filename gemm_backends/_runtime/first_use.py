@@ -12,6 +12,8 @@ from gemm_backends._spec.errors import NotWhileCapturing, UnsupportedError
 
 _Kernel = TypeVar("_Kernel", bound=Callable[..., None])
 
+FAILED_CHECK = "it failed its known-answer check"  # begins the verdict on a kernel that ran, and was wrong
+
 # Why each check failed, or None. They grow with the kernels that are compiled, not with the shapes that are seen.
 _verdicts: dict[tuple[Device, Hashable], str | None] = {}
 _sound_kinds: dict[tuple[Device, Hashable], bool] = {}
@@ -61,7 +63,7 @@ def _verdict(check: Check) -> str | None:
         return str(refusal)
     except Exception as crash:  # Triton's own errors have no narrower base
         return f"its known-answer check ({check.title}) did not run: {crash}"
-    return mistake and f"it failed its known-answer check ({check.title}) with {mistake}"
+    return mistake and f"{FAILED_CHECK} ({check.title}) with {mistake}"
 
 
 def passes(check: Check, description: Device, device: torch.device) -> bool:

@@ -5,7 +5,7 @@ import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from gemm_backends._engine import tuning
 from gemm_backends._engine.gemm import Output
 from gemm_backends._formats.blocks import RECIPES, block_name
 from gemm_backends._formats.encodings import WIDE_DTYPES, check_dtype
-from gemm_backends._formats.format import ALL_RECIPES
+from gemm_backends._formats.format import ALL_RECIPES, FORMATS
 from gemm_backends._formats.tensor import ScaledTensor
 from gemm_backends._ops.moe import layer_of
 from gemm_backends._ops.moe_checks import Options, checked_options
@@ -23,6 +23,7 @@ from gemm_backends._ops.prepare import prepare
 from gemm_backends._ops.quantize import quantize
 from gemm_backends._runtime import vendor
 from gemm_backends._runtime.probe import describe, resolve
+from gemm_backends._spec.problem import Gate
 from gemm_backends._tools.bench import timing
 from gemm_backends._tools.bench.bounds import check_fits, check_layer_fits
 from gemm_backends._tools.bench.layers import LayerSize, random_tokens
@@ -45,7 +46,7 @@ class Tuned:
     candidates: int
     wrong: tuple[str, ...]  # the candidates whose results were, and which were not timed
     groups: int | None = None
-    fused: str = ""  # what an expert layer's first GEMM also does
+    fused: str = ""  # what an expert layer's first GEMM, or a model's gated one, also does
 
 
 def tune(
@@ -126,9 +127,14 @@ def run_jobs(
     tuning.check_writable()
     found: list[Tuned] = []
     with vendor.selected(real), torch.no_grad():
-        for size, recipe, bias, gate, groups in watched(jobs):
-            case = _Case(recipe, real, options._replace(gate=gate), input_dtype, out_dtype or input_dtype, bias)  # type: ignore[arg-type]
-            found += _tune_layer(size, case) if isinstance(size, LayerSize) else _tune_product(size, groups, case)
+        for job in watched(jobs):
+            case = _Case(job.recipe, real, options, input_dtype, out_dtype or input_dtype, job.bias)
+            if isinstance(job.size, LayerSize):
+                found += _tune_layer(
+                    job.size, case._replace(options=checked_options(str(job.gate), "auto", precision, None))
+                )
+            else:
+                found += _tune_product(job.size, job, case)
     return found
 
 
@@ -174,17 +180,23 @@ class _Draws:
         return self.wide(*shape[:-1]) if self._case.bias else None
 
 
-def _tune_product(size: tuple[int, int, int], groups: int | None, case: _Case) -> Iterator[Tuned]:
-    (m, n, k), draws = size, _Draws(case)
+def _tune_product(size: tuple[int, int, int], job: Job, case: _Case) -> Iterator[Tuned]:
+    (m, n, k), draws, groups, gate = size, _Draws(case), job.groups, cast(Gate | None, job.gate)
     shape, offsets = ((groups, n, k), Groups(groups).offsets(m, case.device)) if groups else ((n, k), None)
     sets = [(draws.wide(m, k), weight) for weight in draws.weights(shape, (m + n * min(m, groups or 1)) * k)]
-    output = Output((m, n), case.out_dtype, draws.bias(shape), offsets=offsets)
+    plain = Output((m, n // 2 if gate else n), case.out_dtype, draws.bias(shape), offsets=offsets, gate=gate)
+    between = "mxfp8" if case.recipe == "mxfp8" else "1x128"  # what a gated GEMM may quantise its result to
+    outputs: dict[str, Output] = {gate or "": plain}
+    if gate:
+        outputs[f"{gate}, {between}"] = plain._replace(dtype=FORMATS[between].dtype, out_format=FORMATS[between])
     # "auto" gives an MXFP4 weight MXFP8 activations.
-    scalings = (ALL_RECIPES[case.recipe][0], *["mxfp8"] * (case.recipe == "mxfp4"), *["none"] * (not groups))
-    for activations in scalings:
+    scalings = [ALL_RECIPES[case.recipe][0], *["mxfp8"] * (case.recipe == "mxfp4"), *["none"] * (not groups)]
+    scalings += [between] * (job.follows_gate and case.recipe in RECIPES)
+    for activations in dict.fromkeys(scalings):
         inputs = [(x if activations == "none" else quantize(x, activations), weight) for x, weight in sets]
-        found = functools.partial(Tuned, size, case.recipe, activations, groups=groups)
-        yield tune_gemm(inputs, output, case.options.precision, found)
+        for fused, output in outputs.items():
+            found = functools.partial(Tuned, size, case.recipe, activations, groups=groups, fused=fused)
+            yield tune_gemm(inputs, output, case.options.precision, found)
 
 
 def _tune_layer(size: LayerSize, case: _Case) -> Iterator[Tuned]:

@@ -16,6 +16,7 @@ from gemm_backends._engine.planner import every_plan
 from gemm_backends._formats.blocks import WHOLE
 from gemm_backends._formats.encodings import E8M0
 from gemm_backends._formats.tensor import ScaledTensor
+from gemm_backends._runtime.first_use import FAILED_CHECK
 from gemm_backends._runtime.probe import describe
 from gemm_backends._spec.errors import UnsupportedError
 from gemm_backends._spec.plan import Plan
@@ -57,7 +58,8 @@ def tune_gemm(inputs: Inputs, output: Output, precision: str, found: Callable[..
         title = plan.title + "".join(f" {number}" for number in plan.route.choice)
         try:
             run = product.bind_plan(plan, device)
-        except UnsupportedError:
+        except UnsupportedError as error:
+            wrong += [title] * (FAILED_CHECK in str(error))
             continue
         each = [
             functools.partial(run, *a, b.data, b.scale, output.bias, None, {**own, **output.named(b)})
@@ -79,16 +81,17 @@ def tune_gemm(inputs: Inputs, output: Output, precision: str, found: Callable[..
 
 def _is_right(result: Any, a: Tensor | ScaledTensor, weight: ScaledTensor, output: Output, precision: str) -> bool:
     offsets, form = output.offsets, output.out_format
-    if offsets is None:
+    if offsets is None and output.gate is None:
         return is_accurate(product_error(result, a, weight, bias=output.bias), precision, output.dtype)
     result = ScaledTensor(result[0], result[1], form.block) if form else result
     allowed = ALLOWED_ERROR[precision] * (_GATE_GAIN if output.gate else 1)
     allowed += _E4M3_ERROR if form else torch.finfo(output.dtype).eps / 2
     tokens = None if output.rows is None else (float64(a), output.rows)
-    for group, own in spans(offsets):
-        picked, matrix = checked_rows(own.stop - own.start), float64(weight[group])
+    for group, own in [(None, slice(0, a.shape[0]))] if offsets is None else spans(offsets):
+        picked, matrix = checked_rows(own.stop - own.start), float64(weight if group is None else weight[group])
         rows = tokens[0][tokens[1][own][picked]] if tokens else float64(a[own])[picked]
-        wanted = gated(rows @ matrix.T + (0 if output.bias is None else output.bias[group].double()), output.gate)
+        bias = 0 if output.bias is None else (output.bias if group is None else output.bias[group]).double()
+        wanted = gated(rows @ matrix.T + bias, output.gate)
         uncancelled = gated((rows.square() @ matrix.square().T).sqrt(), output.gate)
         size = torch.maximum(wanted.norm(dim=1), uncancelled.norm(dim=1))
         if not ((float64(result[own])[picked] - wanted).norm(dim=1) <= allowed * size).all():

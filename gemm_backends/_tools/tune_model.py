@@ -4,13 +4,13 @@ import os
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gemm_backends._formats.blocks import RECIPES, SCALINGS, block_name
 from gemm_backends._formats.encodings import WIDE_DTYPES
 from gemm_backends._formats.format import FOUR_BIT_FORMATS
-from gemm_backends._spec.errors import CheckpointError
+from gemm_backends._spec.errors import CheckpointError, printable
 from gemm_backends._tools.bench.layers import LayerSize
 from gemm_backends.checkpoint._dialects.scheme import Scheme, beside, is_layer
 from gemm_backends.checkpoint._layers import by_names, left_wide
@@ -18,8 +18,11 @@ from gemm_backends.checkpoint._read import Checkpoint
 from gemm_backends.checkpoint._source import sub_configs
 
 ROWS = (1, 16, 256, 4096)
-_EXPERT = re.compile(r"((?:.*\.)?experts)\.(?:(\d+)\.)?(\w+)(?:\.weight)?")
-_DOWN = ("down_proj", "w2")
+_EXPERT = re.compile(r"((?:.*\.)?(?:experts|block_sparse_moe(?=\.\w+put_linear)))\.(?:(\d+)\.)?(\w+)(?:\.weight)?")
+_DOWN = ("down_proj", "w2", "output_linear")
+# Siblings that a converted model runs as one GEMM.
+_QKV = (("q_proj", "k_proj", "v_proj"), ("to_q", "to_k", "to_v"), ("wq", "wk", "wv"), ("query", "key", "value"))
+_GATED = (("gate_proj", "up_proj"), ("w1", "w3"))
 _TOP_K = ("num_experts_per_tok", "experts_per_token", "top_k_experts", "moe_topk", "moe_k")
 _GATES = {"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
 
@@ -30,8 +33,9 @@ class Job(NamedTuple):
     size: tuple[int, int, int] | LayerSize
     recipe: str
     bias: bool
-    gate: str = "silu"
+    gate: str | None = None  # an expert layer always has one
     groups: int | None = None
+    follows_gate: bool = False  # the GEMM in front may quantise its input
 
 
 def model_jobs(path: str | os.PathLike[str], rows: Sequence[int], recipes: Sequence[str] | None) -> list[Job]:
@@ -45,23 +49,44 @@ def model_jobs(path: str | os.PathLike[str], rows: Sequence[int], recipes: Seque
 
 def _jobs(found: Checkpoint, rows: Sequence[int], recipes: Sequence[str] | None) -> Iterator[Job]:
     stacks: dict[str, list[str]] = defaultdict(list)
-    for key in found.weights or _wide_weights(found):
-        expert = _EXPERT.fullmatch(key)
-        if expert and expert[3] in _DOWN:
-            stacks[expert[1]].append(key)
-        elif not expert and len(found.entries[key].spec.shape) == 2:
-            has_bias = beside(key, "bias") in found.entries
+    keys = dict.fromkeys(found.weights or _wide_weights(found))
+    for key in keys:
+        if expert := _EXPERT.fullmatch(key):
+            stacks[expert[1]] += [key] * (expert[3] in _DOWN)
+        elif len(found.entries[key].spec.shape) == 2:
             for name in recipes or _recipes(found, key):
-                yield from (Job((m, *_sides(found, key)), name, has_bias) for m in rows)
-    for keys in stacks.values():
-        key, (hidden, inner) = keys[0], _sides(found, keys[0])
+                yield from (job for m in rows for job in _linear_jobs(found, key, keys, m, name))
+        else:
+            warnings.warn(f"tune passes over {printable(key)}, a stack that is not named as experts are", stacklevel=2)
+    for layer, downs in stacks.items():
+        if not downs:
+            warnings.warn(
+                f"tune passes over {printable(layer)}, which has no weight named one of {_DOWN}", stacklevel=2
+            )
+            continue
+        key, (hidden, inner) = downs[0], _sides(found, downs[0])
         if _setting(found, ("hidden_size",)) == inner:  # stored as [K, N]
             hidden, inner = inner, hidden
-        count = found.entries[key].spec.shape[0] if len(found.entries[key].spec.shape) > 2 else len(keys)
+        count = found.entries[key].spec.shape[0] if len(found.entries[key].spec.shape) > 2 else len(downs)
         has_bias = any(name in found.entries for name in (beside(key, "bias"), f"{key}_bias"))
         top_k, gate = _top_k(found, count), _gate(found)
         for name in recipes or _recipes(found, key):
             yield from (Job(LayerSize(m, top_k, count, hidden, inner), name, has_bias, gate) for m in rows)
+
+
+def _linear_jobs(found: Checkpoint, key: str, keys: Collection[str], m: int, recipe: str) -> Iterator[Job]:
+    """The layer alone, and if it is the first of siblings, their shared GEMM."""
+    (n, k), has_bias = _sides(found, key), beside(key, "bias") in found.entries
+    parent, dot, leaf = key.removesuffix(".weight").rpartition(".")
+    yield Job((m, n, k), recipe, has_bias, follows_gate=leaf in _DOWN)
+    for names in (*_QKV, *_GATED):
+        siblings, gate = [f"{parent}{dot}{name}.weight" for name in names], _GATES.get(str(_activation(found)))
+        if key != siblings[0] or recipe not in RECIPES or any(each not in keys for each in siblings):
+            continue
+        widths, depths = zip(*(_sides(found, each) for each in siblings), strict=True)
+        if set(depths) == {k} and (names in _QKV or (gate and set(widths) == {n})):
+            joined = "rowwise" if recipe == "tensorwise" else recipe  # each part keeps its own scale
+            yield Job((m, sum(widths), k), joined, has_bias, gate if names in _GATED else None)
 
 
 def _wide_weights(found: Checkpoint) -> list[str]:
@@ -110,10 +135,14 @@ def _top_k(found: Checkpoint, experts: int) -> int:
     return top_k
 
 
+def _activation(found: Checkpoint) -> Any:
+    return _setting(found, ("hidden_act", "hidden_activation")) or "silu"
+
+
 def _gate(found: Checkpoint) -> str:
     if _setting(found, ("model_type",)) == "gpt_oss":
         return "gpt_oss"
-    name = _setting(found, ("hidden_act", "hidden_activation")) or "silu"
+    name = _activation(found)
     if not isinstance(name, str) or name not in _GATES:
         raise CheckpointError(
             f"{found.source.path}: its experts' activation is {name!r:.40}; wanted one of {list(_GATES)}"

@@ -10,10 +10,12 @@ from support.operands import randn
 
 import gemm_backends as gb
 from gemm_backends._engine import registry, tuning
+from gemm_backends._engine.gemm import Gemm
 from gemm_backends._runtime import cache, probe
 from gemm_backends._spec.errors import CheckpointError
 from gemm_backends._tools.bench import timing
 from gemm_backends._tools.tune_model import model_jobs
+from gemm_backends.backends._triton.portable import Portable
 
 BLOCKWISE = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
@@ -42,10 +44,61 @@ def test_the_command_tunes_a_checkpoints_layers_in_their_own_recipe(command, tmp
     folder = quantised(tmp_path / "model", num_experts_per_tok=2)
     status, output = command(f"tune --model {folder} --rows 5 --device cpu --json")
     found = {(tuple(each["shape"]), each["groups"], each["recipe"]) for each in json.loads(output)["results"]}
-    dense = {((5, n, k), None, "blockwise") for n, k in ((48, 32), (16, 32), (32, 8))}
+    dense = {((5, n, k), None, "blockwise") for n, k in ((48, 32), (16, 32), (80, 32), (32, 8))}
     assert status == 0 and found == dense | {((10, 32, 32), 3, "blockwise"), ((10, 32, 16), 3, "blockwise")}
     (winners,) = json.loads(file.read_text())["cards"].values()
-    assert {key.partition(",")[0] for key in winners if "bias" in key} == {"5x48x32"}
+    assert {key.partition(",")[0] for key in winners if "bias" in key} == {"5x48x32", "5x80x32"}
+
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        for name in ("q_proj", "k_proj", "v_proj"):
+            setattr(self, name, torch.nn.Linear(32, 16, bias=False))
+
+    def forward(self, x):
+        q = self.q_proj(x)
+        k = self.k_proj(x)
+        v = self.v_proj(x)
+        return torch.cat([q * k, v], -1)
+
+
+class Mlp(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate_proj, self.up_proj = (torch.nn.Linear(32, 64, bias=False) for _ in range(2))
+        self.down_proj, self.act = torch.nn.Linear(64, 32, bias=False), torch.nn.SiLU()
+
+    def forward(self, x):
+        return self.down_proj(self.act(self.gate_proj(x)) * self.up_proj(x))
+
+
+def test_a_converted_model_finds_a_winner_for_each_of_its_gemms(emulate, monkeypatch, tmp_path):
+    emulate("sm_80", triton=False)
+    model = torch.nn.Sequential(Block(), Mlp()).bfloat16()
+    save(tmp_path / "model", model.state_dict())
+    assert not any(each.wrong for each in gb.tune(model=tmp_path / "model", rows=[3], recipes="tensorwise"))
+    model, bound, bind = gb.nn.convert(model, "tensorwise", inference=True), [], Gemm.bind_plan
+    monkeypatch.setattr(Gemm, "bind_plan", lambda self, *given: bound.append(self) or bind(self, *given))
+    with torch.no_grad():
+        model(randn(3, 32, dtype=torch.bfloat16))
+    assert [(gemm.problem.n, gemm.problem.epilogue.gate) for gemm in bound] == [(48, None), (128, "silu"), (32, None)]
+    assert all(gemm.tuned for gemm in bound)
+
+
+def test_granites_experts_are_found_and_unplaced_ones_are_named(tmp_path):
+    shapes = {"block_sparse_moe.input_linear": (4, 48, 32), "block_sparse_moe.output_linear": (4, 32, 24)}
+    tensors = {f"{name}.weight": randn(*shape) for name, shape in shapes.items()} | {"b.experts.fc": randn(4, 8, 8)}
+    save(tmp_path, tensors, num_experts_per_tok=2)
+    with pytest.warns(UserWarning, match="passes over b.experts"):
+        assert [tuple(job.size) for job in model_jobs(tmp_path, [7], ["rowwise"])] == [(7, 2, 4, 32, 24)]
+
+
+def test_a_tile_that_fails_its_first_use_check_is_listed_as_wrong(emulate, overlay, monkeypatch):
+    emulate("gfx90a"), overlay("tiles: {modest: {entries: [{m: 16, n: 32, warps: 2, stages: 2}]}}")
+    monkeypatch.setattr(Portable, "_mistake", lambda self, *_: "an error of 1" if self.tile.stages == 3 else None)
+    (found,) = gb.tune([(2, 16, 16)], "rowwise", groups=1)
+    assert [title.split()[6] for title in found.wrong] == ["3"]
 
 
 def test_a_wide_checkpoint_gives_the_layers_that_would_be_quantised(tmp_path):
@@ -59,7 +112,7 @@ def test_a_wide_checkpoint_gives_the_layers_that_would_be_quantised(tmp_path):
     }
     save(tmp_path, tensors, model_type="gpt_oss", text_config={"hidden_size": 32, "experts_per_token": 2})
     jobs = {(tuple(job.size), *job[1:4]) for job in model_jobs(tmp_path, [7], ["mxfp8"])}
-    assert jobs == {((7, 32, 48), "mxfp8", False, "silu"), ((7, 2, 4, 32, 24), "mxfp8", True, "gpt_oss")}
+    assert jobs == {((7, 32, 48), "mxfp8", False, None), ((7, 2, 4, 32, 24), "mxfp8", True, "gpt_oss")}
 
 
 def test_what_cannot_be_tuned_is_refused_before_any_timing(tmp_path, file):
@@ -99,4 +152,5 @@ def test_a_portable_tile_that_wins_is_used_and_one_that_is_gone_is_not(any_gpu, 
 
     limits(usual)
     tuning._remembered.cache_clear()
+    assert "tuning file" not in str(gb.explain_grouped_matmul(a, w.T, offsets))
     assert_grouped(gb.grouped_matmul(a, w.T, offsets, out_dtype=torch.bfloat16), a, given, offsets)

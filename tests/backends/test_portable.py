@@ -82,6 +82,13 @@ def test_split_k_gives_the_same_bits_on_every_run(need):
     assert all(torch.equal(first, other) for other in others)
 
 
+@pytest.mark.parametrize("card", ["MI300X", "B200", "RTX 4090"])
+def test_the_first_use_check_fills_the_pipeline_of_every_split(card):
+    plan = gb.explain(16, 4096, 7168, "blockwise", device=card, backend="triton")
+    small = registry.backends()["triton"].portable(plan.route, plan.adapted, probe.describe(card)).miniature()
+    assert small.tile.splits > 1 and small.problem.k / small.tile.splits > small.tile.k * small.tile.stages
+
+
 def test_bad_offsets_give_nan_when_k_is_split(only):
     device = only(TILES["split"])
     a, w = stacked_pair(6, 2, 16, 1024, "rowwise", device)
@@ -153,6 +160,7 @@ def test_each_group_is_guarded_by_its_own_weight(rebasing):
         ("m: 48, n: 64, warps: 4, stages: 2", r"tiles.ada.entries.0.m: is 48; wanted one of \[16, 32"),
         ("m: 16, n: 64, warps: 4, stages: 2, panels: [2, 1]", "panels of fewer than 16 rows"),
         ("m: 16, n: 64, warps: 4, stages: 2, options: {waves: 2}", "waves_per_eu"),
+        ("m: 16, n: 64, warps: 4, stages: 2, options: {kpack: 2}", r"0.options: is 'kpack'; wanted one of \['maxnreg"),
     ],
 )
 def test_a_bad_tile_is_refused_by_name(overlay, entry, message):

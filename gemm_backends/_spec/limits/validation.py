@@ -5,7 +5,7 @@ import functools
 import json
 import reprlib
 import typing
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,7 @@ _WANTED = {
 }
 _UNKNOWN_KEY = "unexpected_keyword_argument"
 _OWN_ROUTES = ("triton", "triton.aligned", "triton.unaligned", "triton.large", "triton.fnuz", "triton.rebased", "widen")
+_COMPILER_OPTIONS = {"sm_": ["maxnreg"], "gfx": ["kpack", "matrix_instr_nonkdim", "waves_per_eu"]}
 _fields: Callable[[Any], dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 
@@ -115,6 +116,13 @@ def _not_null(hint: Any) -> Any:
 
 def _references(limits: Limits) -> Iterator[tuple[_Keys, str, list[str]]]:
     """The names that stand for entries of inner tables: each one's place, itself, and what it may be."""
+    for architecture, facts in limits.architectures.items():  # Triton refuses the other vendor's options
+        listed = limits.tiles[facts.tiles]
+        places: dict[_Keys, Iterable[str]] = {("tuned_options",): listed.tuned_options}
+        places |= {("entries", index, "options"): entry.options for index, entry in enumerate(listed.entries)}
+        for place, options in places.items():
+            for prefix in filter(architecture.startswith, _COMPILER_OPTIONS):
+                yield from ((("tiles", facts.tiles, *place), option, _COMPILER_OPTIONS[prefix]) for option in options)
     routes = list(_OWN_ROUTES)
     for name, library in limits.libraries.items():
         for architecture, target in library.targets.items():

@@ -84,7 +84,7 @@ class Portable:
         return Check(title, small, kind, functools.partial(small._mistake, description, device))
 
     def miniature(self) -> "Portable":
-        """The same compiled kernel, on two tiles each way and with more steps along K than it has stages."""
+        """The same compiled kernel, on two tiles each way, with more steps in each split of K than it has stages."""
         given, tile = self.problem, self.tile
         a_block, b_block = (effective_block(side.block, side.data.shape) for side in (given.a, given.b))
         if given.is_packed:  # whose kernel treats a single block along K as it does many
@@ -92,7 +92,13 @@ class Portable:
         m, n = length_like(given.m, max(tile.m, a_block[0])), length_like(given.n, max(tile.n, b_block[0]))
         runs = given.out.groups and length_like(given.out.groups, 1)
         k = length_like(
-            given.k, max(tile.k * tile.unroll * tile.stages, a_block[1], b_block[1], 2 * RUN_MULTIPLE if runs else 0)
+            given.k,
+            max(
+                tile.k * tile.unroll * tile.stages * tile.splits,
+                a_block[1],
+                b_block[1],
+                2 * RUN_MULTIPLE if runs else 0,
+            ),
         )
         if given.is_packed:  # whose kernel is given the count of bytes
             k = 2 * length_like(given.k // 2, k // 2)
