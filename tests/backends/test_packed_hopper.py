@@ -67,9 +67,9 @@ def check(device, kind, tiles, size, gate=None, out=BF16, sizes=None, gathers=Fa
 @pytest.mark.parametrize(
     "kind, shape",
     some(
-        [*itertools.product(("mxfp4", "fp8", "nvfp4"), SHAPES), ("nvfp4", *WIDE_SHAPES)],
+        [*itertools.product(("mxfp4", "fp8", "nvfp4"), SHAPES), *itertools.product(("mxfp4", "nvfp4"), WIDE_SHAPES)],
         ("mxfp4", SHAPES[0]),
-        ("nvfp4", SHAPES[1]),
+        ("nvfp4", WIDE_SHAPES[0]),
         ("fp8", SHAPES[-1]),
     ),
     ids=str,
@@ -187,8 +187,9 @@ def test_an_expert_layer(hopper_kernels, prefer, monkeypatch, route, name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["nvfp4", "fp8"])
-@pytest.mark.parametrize("shape", SHAPES[:3], ids=str)
+@pytest.mark.parametrize(
+    "kind, shape", [*itertools.product(("nvfp4", "fp8"), SHAPES[:3]), ("mxfp4", WIDE_SHAPES[0])], ids=str
+)
 def test_a_large_weight_gives_the_same_bits_every_time(hopper_kernels, kind, shape):
     """With every SM busy and the weight in the L2 cache, a slot that is given back too soon is overwritten in time."""
     a, weight = operands(kind, shape[0], (132 * shape[1], 1024), hopper_kernels)

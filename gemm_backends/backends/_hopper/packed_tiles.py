@@ -20,7 +20,8 @@ SHAPES = (
     (128, 64, 1),
     (256, 128, 1),
 )
-WIDE_SHAPES = ((64, 256, 1),)  # whose warps would lack the registers for FP8's partial results
+# The first gains nothing behind a pass, and the second's warps would lack the registers for FP8's partial results.
+WIDE_SHAPES = ((16, 64, 2), (64, 256, 1))
 _SPLITS = (1, 2, 3, 4, 6)  # of K
 
 
@@ -75,14 +76,12 @@ def _microseconds(problem: Problem, tiles: Tiles, is_wide: bool, device: Device)
         ctas = problem.routing.busy * ceil_div(problem.n, tiles.rows) * tiles.split_k
     waves = math.ceil(ctas / device.multiprocessors / getattr(costs["hopper.decode.sm_share"], str(tiles.split_k)))
     warpgroups, height = tiles.rows // 64, tiles.tokens / 128
-    work = (
-        warpgroups * (stage.convert_us + stage.mma_us * height)
-        + stage.tokens_us * height
-        + stage.alone_us / tiles.teams
-    )
+    work = warpgroups * (stage.convert_us + stage.mma_us * height) + stage.alone_us / tiles.teams
+    work += stage.tokens_us * height * ctas / (waves * device.multiprocessors)  # the SMs share the L2 cache
     epilogue = cost.epilogue_us * min(problem.routing.rows, tiles.tokens) * tiles.rows / 128**2
     busy = waves * (ceil_div(ceil_div(problem.k, STAGE_K), tiles.split_k) * work + epilogue + cost.tile_us)
-    fixed = cost.launch_us
+    starts_beside = tiles.ctas_per_sm > 1 and waves == 1 and tiles.split_k <= 2 and tiles.arranges(problem, is_wide)
+    fixed = cost.launch_us * (costs["hopper.packed.beside"].launch if starts_beside else 1)
     if tiles.split_k * tiles.teams > 1:
         fixed += waves * (cost.split_us + cost.split_tile_us * height * warpgroups / 2) + (waves - 1) * cost.launch_us
     if not tiles.arranges(problem, is_wide):
