@@ -16,6 +16,7 @@ FOLDER = Path(__file__).parent
 _FINE = "1x128_1x128"  # the scalings of a weight's gradient in blockwise training
 _TRAINING = ((8192, 14336, 4096), (8192, 4096, 14336), (14336, 4096, 8192))
 _OTHER_WEIGHTS = ((2112, 7168), (24576, 1536), (2880, 2880), (576, 7168))
+_FOUR_BIT = (((4096, 7168), (28672, 4096)), (1, 16, 128, 4096))  # weights, and rows
 _EXPERTS = ((128, 8, 2048, 768), (128, 8, 4096, 1408), (8, 2, 4096, 14336))  # their count, top k, hidden, intermediate
 
 
@@ -64,6 +65,7 @@ def headline() -> list[Case]:
     for size in SUITES["prefill"]:
         cases += [Case("linear", "mxfp8", *size), Case("matmul", "mxfp8", *size, prepared=False)]
         cases.append(Case("matmul", _FINE, *size))
+    cases += [Case("linear", name, m, *weight) for name, weight, m in itertools.product(FOUR_BIT_FORMATS, *_FOUR_BIT)]
     return sorted(cases, key=lambda case: (case.recipe, case.n, case.k, case.groups or 0, case.prepared))
 
 
@@ -103,8 +105,6 @@ def further(weights: int, seed: int = 1) -> list[Case]:
         rows = (_size(generator, *limits) for limits in ((1, 16), (17, 64), (65, 256), (257, 2048)))
         cases += [Case("linear", "nvfp4" if index % 3 == 2 else "mxfp4", m, n, k) for m in rows]
         cases.append(Case("linear", generator.choice(list(RECIPES)), 1, n, k))
-    for recipe, (n, k), m in itertools.product(FOUR_BIT_FORMATS, ((4096, 7168), (28672, 4096)), (1, 16, 128, 4096)):
-        cases.append(Case("linear", recipe, m, n, k))
     for recipe, layers in (("blockwise", _EXPERTS), ("mxfp8", _EXPERTS[:1]), ("mxfp4", _EXPERTS[:1])):
         for experts, top_k, hidden, inner in layers:
             for shape, tokens in itertools.product(((2 * inner, hidden), (hidden, inner)), (4, 16, 64, 256, 2048)):

@@ -110,7 +110,9 @@ def pack_kernel(
             stated = encode(tl.minimum(tl.maximum(wanted, _MIN_SCALE), _MAX_SCALE), 3, False, HARDWARE)
         inverse = tl.math.div_rn(tl.math.div_rn(1.0, whole), decode(stated, tl.float32, 3, False, HARDWARE))
         endless = _magnitude_bits(inverse) >= _INFINITY_BITS
-        bad |= (inverse != inverse) | (endless & (amax != 0)) | (stated > 0x7F)
+        bad |= (inverse != inverse) | (endless & (amax != 0))
+        if SOURCE == "static":
+            bad |= stated > 0x7F  # negative
         inverse, stated = tl.where(endless, 0.0, inverse), tl.where(bad, 0x7F, stated)
     else:
         if SOURCE != "static":

@@ -10,12 +10,13 @@ from gemm_backends._engine.tuning import Winner
 from gemm_backends._formats.encodings import in_family
 from gemm_backends._spec.device import Device
 from gemm_backends._spec.errors import UnsupportedError
-from gemm_backends._spec.packed import unpacked
+from gemm_backends._spec.packed import is_too_large_to_unpack, unpacked
 from gemm_backends._spec.plan import Plan, Steps
 from gemm_backends._spec.problem import Problem, Route
 from gemm_backends.backends import Backend
 
 EMPTY = Route("empty", 0.0)  # no products to sum: the executor writes the result itself
+_LAST_RESORT = 1000  # times a predicted time
 _TUNED = -1.0  # ranks before any predicted time
 # For each kind of problem, the method by which a backend offers routes, and what one without it lacks.
 _OFFERS = {
@@ -155,7 +156,8 @@ def _offers(backend: Backend, problem: Problem, device: Device) -> list[tuple[Ro
 
 def _unpacking(given: Problem, seen: Problem, device: Device) -> float:
     sides = () if seen is given else (given.a, given.b)
-    return sum(unpack.seconds(2 * side.data.bytes, 1, device) for side in sides if side.is_packed)
+    seconds = sum(unpack.seconds(2 * side.data.bytes, 1, device) for side in sides if side.is_packed)
+    return seconds * (_LAST_RESORT if sides and given.b.is_packed and is_too_large_to_unpack(given.b) else 1)
 
 
 def _routes(backend: Backend, problem: Problem, device: Device) -> list[Route] | str:

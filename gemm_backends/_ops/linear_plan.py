@@ -52,7 +52,7 @@ class LinearPlan:
             return dataclasses.replace(plan, notes=("x: stays wide", *plan.notes))
         note = f"x: quantise to {block_name(self.how.block)}"
         if taken_wide(plan, self.wide):
-            note = f"{note}, in the kernel that re-bases it"
+            note = f"{note}, in the kernel that {'re-bases' if plan.route.rebases else 'arranges'} it"
         elif self._written_by_quantiser(plan):
             plan, note = _without_a_steps(plan), f"{note}, straight into the padded layout"
         return dataclasses.replace(plan, notes=(note, *plan.notes))

@@ -16,7 +16,8 @@ from gemm_backends._formats.tensor import ScaledTensor, format_of, parts_of, wra
 from gemm_backends._ops.rowwise_weight import rowwise_tensors
 from gemm_backends._spec.device import Device
 
-_ROW_MULTIPLES = (128, 32)  # of elements: whole words of scales, or at least 16 bytes of codes
+_ROW_MULTIPLES = (128, 32)  # of elements: a whole step along K, or at least 16 bytes of codes
+_SCALE_MULTIPLE = 4  # bytes, which are a word
 
 
 def prepare_four_bit(weight: ScaledTensor, most_extra_share: float, rebasing: Device | None) -> ScaledTensor:
@@ -30,9 +31,15 @@ def prepare_four_bit(weight: ScaledTensor, most_extra_share: float, rebasing: De
     def widths(length: int) -> tuple[int, int]:
         return packed_length(length), grid_shape((rows, length), given.block)[1]
 
+    def fits(codes: int, scales: int) -> bool:
+        return codes + scales <= (1 + most_extra_share) * sum(widths(length))
+
     longer = () if weight._transposed else (round_up(length, multiple) for multiple in _ROW_MULTIPLES)
-    padded = next((n for n in longer if sum(widths(n)) <= (1 + most_extra_share) * sum(widths(length))), length)
-    data, scale = (torch.zeros((*leading, rows, n), dtype=torch.uint8, device=weight.device) for n in widths(padded))
+    padded = next((n for n in longer if fits(*widths(n))), length)
+    codes, scales = widths(padded)
+    if not weight._transposed and fits(codes, round_up(scales, _SCALE_MULTIPLE)):
+        scales = round_up(scales, _SCALE_MULTIPLE)
+    data, scale = (torch.zeros((*leading, rows, n), dtype=torch.uint8, device=weight.device) for n in (codes, scales))
     whole = None if given.global_scale is None else given.global_scale.new_empty(given.global_scale.shape)
     held = held_weight(data.view(E2M1), scale.view(given.scale.dtype), whole, (rows, length), given.block)
     held = held.T if weight._transposed else held

@@ -39,7 +39,7 @@ def rowwise_tensors(held: Stored, room: float, device: Device) -> dict[str, Tens
     if k % _MX[1] or len(leading) > 1 or sum(tensor.nbytes for tensor in named.values()) > room:
         return {}
     for index in () if held.data.is_meta else itertools.product(*map(range, leading)):
-        data, scale, rows = held.data[index], held.scale[index], named["row_scale"][index][:n]
+        data, scale, rows = held.data[index], held.scale[index][:, : k // _MX[1]], named["row_scale"][index][:n]
         if not (
             _fill_row_scales(data, scale, rows)
             and _fill_norms(data, scale, rows, named["norms"][index][0, :count], device)

@@ -4,9 +4,16 @@ from dataclasses import replace
 
 import torch
 
-from gemm_backends._formats.blocks import SCALINGS, grid_shape
+from gemm_backends._formats.blocks import SCALINGS
 from gemm_backends._formats.encodings import E4M3, E8M0
 from gemm_backends._spec.problem import Matrix, Operand, Problem
+
+_MOST_TEMPORARY_BYTES = 2**30
+
+
+def is_too_large_to_unpack(operand: Operand) -> bool:
+    """A stack of experts may take gigabytes in FP8. A route that streams it is then preferred, however much slower."""
+    return 2 * operand.data.bytes > _MOST_TEMPORARY_BYTES
 
 
 def unpacked_operand(operand: Operand) -> Operand:
@@ -20,8 +27,8 @@ def unpacked_operand(operand: Operand) -> Operand:
     codes = Matrix.dense(E4M3, data.shape).stacked(data.groups)
     if operand.row_scale:
         return Operand(codes, replace(operand.row_scale, dtype=E8M0), SCALINGS["rowwise"], operand.norms)
-    if operand.global_scale:
-        scale = Matrix.dense(torch.float32, grid_shape(data.shape, operand.block)).stacked(data.groups)
+    if scale and operand.global_scale:
+        scale = Matrix.dense(torch.float32, scale.shape).stacked(data.groups)
     return Operand(codes, scale, operand.block)
 
 

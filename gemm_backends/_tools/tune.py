@@ -189,8 +189,8 @@ def _tune_product(size: tuple[int, int, int], job: Job, case: _Case) -> Iterator
     outputs: dict[str, Output] = {gate or "": plain}
     if gate:
         outputs[f"{gate}, {between}"] = plain._replace(dtype=FORMATS[between].dtype, out_format=FORMATS[between])
-    # "auto" gives an MXFP4 weight MXFP8 activations.
-    scalings = [ALL_RECIPES[case.recipe][0], *["mxfp8"] * (case.recipe == "mxfp4"), *["none"] * (not groups)]
+    # "auto" gives an MXFP4 weight MXFP8 or rowwise activations.
+    scalings = [ALL_RECIPES[case.recipe][0], *["mxfp8", "rowwise"] * (case.recipe == "mxfp4"), *["none"] * (not groups)]
     scalings += [between] * (job.follows_gate and case.recipe in RECIPES)
     for activations in dict.fromkeys(scalings):
         inputs = [(x if activations == "none" else quantize(x, activations), weight) for x, weight in sets]

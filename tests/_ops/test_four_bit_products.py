@@ -12,6 +12,9 @@ from support.oracle import E2M1, E4M3, E4M3_FNUZ, E5M2, assert_product, assert_s
 import gemm_backends as gb
 from gemm_backends._casts import unpack
 from gemm_backends._engine import registry
+from gemm_backends._engine.gemm import Gemm, Output
+from gemm_backends._engine.matrices import Side
+from gemm_backends._engine.planner import every_plan
 from gemm_backends._runtime import cache, probe
 from gemm_backends._tools.bench import gemm as bench
 from gemm_backends._tools.bench import timing
@@ -314,3 +317,20 @@ def test_the_hopper_kernels_take_such_a_weight(hopper_kernels, prefer):
     x = randn(20, 512, dtype=BF16, device=hopper_kernels)
     found = gb.linear(x, gb.prepare(weights[0]), activations="mxfp8", **options)
     assert_product(found, gb.quantize(x, "mxfp8"), weights[0].T, tolerance=2e-3)
+
+
+@each_format
+@pytest.mark.parametrize("activations", ["none", "rowwise", "mxfp8"])
+def test_every_route_reads_scales_that_are_padded_beyond_the_codes(any_gpu, name, activations):
+    k = {"mxfp4": 576, "nvfp4": 96}[name]
+    x, weight = randn(5, k, dtype=torch.bfloat16, device=any_gpu), gb.prepare(four_bit((160, k), name, any_gpu))
+    held, description = weight._prepared, probe.describe(any_gpu)
+    assert held.scale.shape[1] > weight.scale.shape[1] and held.data.shape == weight.data.shape
+    a = x if activations == "none" else gb.quantize(x, activations)
+    given = (x, None, (1, -1)) if activations == "none" else (a.data, a.scale, a.block)
+    gemm = Gemm(Side.of(*given), held, False, Output((5, 160), F32), "high", None, description)
+    plans = list(every_plan(gemm.problem, description, registry.backends()))
+    assert len(plans) > 3
+    for plan in plans:
+        result = gemm.bind_plan(plan, x.device)(*given[:2], held.data, held.scale, None, None, held.named)
+        assert_product(result, a, weight.T, tolerance=3e-3)

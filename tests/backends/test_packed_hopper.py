@@ -108,7 +108,7 @@ def test_every_code_under_every_kind_of_scale_is_exact(hopper_kernels, kind):
 
 def test_expanding_for_the_prefill_kernel(hopper_kernels):
     tiles = prefill_tiles.Tiles(128, 1)
-    check(hopper_kernels, "fp8", tiles, (70, 168, 992))
+    check(hopper_kernels, "fp8", tiles, (70, 168, 576))
     check(hopper_kernels, "fp8", tiles, (80, 72, 384), "silu", BF16, (3, 0, 70), True)
     weight = gb.prepare(four_bit((64, 512), "mxfp4", hopper_kernels, 14))
     ones = gb.ScaledTensor(torch.eye(512).to(torch.float8_e4m3fn), torch.ones(512, 1), "rowwise").to(hopper_kernels)
@@ -150,7 +150,7 @@ def test_bad_offsets_give_nan(hopper_kernels):
     assert run(Tiles(*SHAPES[3], 1), x, weight, output).isnan().all()
 
 
-@pytest.mark.parametrize("k", [992, 2880])
+@pytest.mark.parametrize("k", [576, 992, 2880])
 def test_prepare_pads_the_scales_to_whole_words(hopper_kernels, k):
     x, weight = operands("mxfp4", 3, (166, k), hopper_kernels)
     assert_product(run(SMALL, x, weight, Output((3, 166), BF16, randn(166, device=x.device) * 0)), x, weight.T)
@@ -158,11 +158,11 @@ def test_prepare_pads_the_scales_to_whole_words(hopper_kernels, k):
 
 @pytest.mark.parametrize("route", ["packed", "packed_fp8", "expanded"])
 def test_linear_at_several_row_counts_of_a_range(hopper_kernels, prefer, route):
-    weight = gb.prepare(four_bit((168, 768), "mxfp4", hopper_kernels))
+    weight = gb.prepare(four_bit((168, 576), "mxfp4", hopper_kernels))
     options = {"activations": "none" if route == "packed" else "rowwise", "backend": "hopper"}
     prefer(route)
     for m in (9, 16, 12):
-        x = randn(m, 768, dtype=BF16, device=hopper_kernels)
+        x = randn(m, 576, dtype=BF16, device=hopper_kernels)
         assert gb.explain_linear(x, weight, **options).route.name == route
         assert_product(gb.linear(x, weight, **options), x if route == "packed" else gb.quantize(x, "rowwise"), weight.T)
 
@@ -197,3 +197,9 @@ def test_a_large_weight_gives_the_same_bits_every_time(hopper_kernels, kind, sha
     results = [run(Tiles(*shape, 1), a, weight, output, multiprocessors=132) for _ in range(30)]
     assert all(torch.equal(results[0], other) for other in results)
     assert_product(results[0], a, weight.T)
+
+
+@pytest.mark.parametrize("experts, expands", [(32, True), (256, False)])
+def test_a_stack_is_not_expanded_into_gigabytes(experts, expands):
+    plan = gb.explain(2**18, 4096, 7168, ("rowwise", "mxfp4"), device="H200", prepared=True, groups=experts)
+    assert (plan.route.name, plan.packed) == ("expanded" if expands else "packed_fp8", None)

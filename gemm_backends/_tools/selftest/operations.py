@@ -90,8 +90,7 @@ def _four_bit_checks(name: str, description: Device, device: torch.device) -> It
         for backend in dict.fromkeys(plan.backend for plan in plans if not plan.packed):
             run = functools.partial(_grouped if case.groups else _product, backend, name, case, form.dtype, device)
             yield Check(backend + ", grouped" * bool(case.groups), f"{name}: {title}", run)
-    for activations in ("none", "mxfp8"):
-        kind = "wide" if activations == "none" else "quantised"
+    for activations, kind in {"none": "wide", "mxfp8": "quantised", "rowwise": "rowwise"}.items():
         yield Check("linear", f"{name}: {kind}", functools.partial(_layer, activations, name, device))
 
 

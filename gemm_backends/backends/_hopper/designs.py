@@ -14,6 +14,7 @@ from gemm_backends._runtime import launches, vendor
 from gemm_backends._runtime.launches import GIVEN, Launch
 from gemm_backends._spec import rebased
 from gemm_backends._spec.device import Device
+from gemm_backends._spec.packed import is_too_large_to_unpack
 from gemm_backends._spec.problem import Problem
 from gemm_backends._spec.rows import with_rows, without_rows
 from gemm_backends.backends import Kernel
@@ -253,7 +254,7 @@ class _Expanded(_Prefill):
     """With many rows, converting an MXFP4 weight once costs less than converting it for each tile."""
 
     def applies(self, problem: Problem) -> bool:
-        a, fits = problem.a, problem.n * problem.k // expand_weight.PIECE <= MAX_EXTENT
+        a, fits = problem.a, not is_too_large_to_unpack(problem.b)
         if not (problem.b.row_scale and fits and a.data.dtype in source.PTX_TYPES and super().applies(problem)):
             return False
         return decode_tiles.scale_step(expand_weight.expanded(problem)) in (WHOLE, decode_tiles.STAGE_K)
@@ -263,8 +264,6 @@ class _Expanded(_Prefill):
         return own | _prefill_fuses(problem)
 
     def ranked(self, problem: Problem, device: Device) -> list[tuple[float, prefill_tiles.Tiles]]:
-        if expand_weight.cta_count(problem) > MAX_EXTENT:
-            return []
         options = prefill_tiles.ranked(expand_weight.expanded(problem), Rows.ALL, device)
         return _launchable(options, problem, expand_weight.seconds(problem, device))
 
@@ -273,7 +272,7 @@ class _Expanded(_Prefill):
         return [expand_weight.launch(problem), multiply]
 
     def scratch_bytes(self, problem: Problem) -> int:
-        return expand_weight.expanded(problem).b.data.bytes
+        return problem.routing.groups * problem.n * expand_weight.expanded(problem).b.data.strides[0]
 
 
 FP8_DESIGNS: dict[str, Design[Any]] = {

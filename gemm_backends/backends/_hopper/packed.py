@@ -102,7 +102,7 @@ def _function(problem: Problem, tiles: Tiles, is_wide: bool) -> Function:
     has_pairs = out.strides[1] == 1 and math.gcd(out.alignment, 2 * out.strides[0], 2 * problem.n) % 4 == 0
     scale_bytes = (STAGE_K // problem.b.block[1], scale.alignment, scale.strides[0], round_up(scale.shape[1], _WORD))
     warpgroups = tiles.rows // 64 * tiles.teams, 1 + arranges
-    macros = {
+    macros: dict[str, float | str] = {
         **source.gemm_macros(problem),
         **rings,
         "TOKENS": tiles.tokens,
