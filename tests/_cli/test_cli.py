@@ -54,7 +54,7 @@ def test_bench_fails_on_a_wrong_result(command, monkeypatch):
 
 def test_bench_and_explain_know_groups(command, monkeypatch):
     line = "--groups 128 --device sm_90 --backend hopper --json"
-    report = json.loads(command(f"explain 256 1536 2048 blockwise {line}")[1])
+    report = json.loads(command(f"explain 8 1536 2048 blockwise {line}")[1])
     assert (report["groups"], report["route"]) == (128, "decode")
 
     line = "bench --shape 48x32x256 --groups 3 --recipe rowwise --device cpu"
@@ -143,7 +143,7 @@ def test_the_example_of_an_expert_layer(monkeypatch, capsys):
 def test_selftest_on_the_cpu(command, tmp_path):
     status, text = command(f"selftest --device cpu --output {tmp_path / 'report.json'}")
     report = json.loads((tmp_path / "report.json").read_text())
-    assert (status, report["failed"], report["ok"], report["stopped_in"]) == (0, 0, 63, None)
+    assert (status, report["failed"], report["ok"], report["stopped_in"]) == (0, 0, 65, None)
     assert "says nothing of any GPU" in text and list(tmp_path.iterdir()) == [tmp_path / "report.json"]
 
 
