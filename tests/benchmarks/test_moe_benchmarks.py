@@ -1,5 +1,6 @@
 """The expert layer's benchmarks, at tiny sizes on the CPU."""
 
+import four_bit
 import moe
 import pytest
 import torch
@@ -15,6 +16,11 @@ CPU, SIZE = Session(torch.device("cpu"), rehearsal=True), LayerSize(5, 2, 3, 128
 def test_each_recipe_is_timed_beside_bf16():
     for row in (moe.measure(CPU, SIZE), moe.mlp(CPU, (5, 128, 64))):
         assert set(row) == {"BF16", "control", "tensorwise", "rowwise", "blockwise", "mxfp8"}
+
+
+def test_both_four_bit_formats_are_timed_beside_bf16():
+    for row in (four_bit.dense(CPU, (3, 64, 128)), four_bit.layer(CPU, SIZE)):
+        assert set(row) == {"BF16", "control", "mxfp4", "nvfp4"}
 
 
 def test_the_bf16_layer_is_the_same_layer():
