@@ -11,6 +11,7 @@ from support.oracle import BLOCKS, E4M3, E4M3_FNUZ, E8M0, RECIPES, assert_same, 
 
 import gemm_backends as gb
 from gemm_backends._engine import executor, tuning
+from gemm_backends._runtime import probe
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -91,11 +92,15 @@ def test_gates_keep_nan_and_follow_their_definitions_far_out(target, gate, thoro
     [
         (5, "blockwise", "silu", "mxfp8", "gate, quantising"),
         (260, "mxfp8", "gelu", "mxfp8", "gate, quantising"),
-        (260, "mxfp8", None, "128x128", "quantising"),
+        (260, "blockwise", None, "128x128", "quantising"),
         (5, "tensorwise", "gelu_tanh", "rowwise", "gate"),
     ],
 )
-def test_what_the_portable_kernel_fuses(any_gpu, m, recipe, gate, scaling, fused):
+def test_what_the_portable_kernel_fuses(any_gpu, overlay, m, recipe, gate, scaling, fused):
+    if scaling == "128x128":  # a small product is not given so large a tile, nor this route on every card
+        tiles = "tiles: {own: {source: assumed, entries: [{m: 128, n: 128, k: 64, warps: 8, stages: 2}]}}"
+        own = f"{probe.describe(any_gpu).architecture}: {{tiles: own, tensor_descriptors: false}}"
+        overlay(f"{tiles}\narchitectures: {{{own}}}\nspeed: {{routes: {{triton.unaligned: {{latency_us: 1000}}}}}}")
     (a, weight), bias = pair(m, 2 * 75, 160, recipe, any_gpu), randn(150, device=any_gpu)
     options = {"gate": gate, "out_scaling": scaling, "backend": "triton"}
     plan = str(gb.explain_linear(a, weight, bias, **options))

@@ -355,8 +355,6 @@ def test_the_default_is_the_portable_kernel(architecture, recipe_name):
 
 
 def test_hopper_picks_its_design_by_the_rows_of_a_group(recipe_name):
-    few, many = (
-        gb.explain(m, 1536, 2048, recipe_name, device="sm_90", groups=128, prepared=True) for m in (8, 2**15)
-    )
+    few, many = (gb.explain(m, 1536, 2048, recipe_name, device="sm_90", groups=128, prepared=True) for m in (8, 2**15))
     assert few.title in ("hopper (decode)", "hopper (widened)")
     assert many.title == ("hopper (rebased)" if recipe_name == "mxfp8" else "hopper (prefill)")
