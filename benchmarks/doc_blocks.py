@@ -71,8 +71,10 @@ def span(values: Iterable[float], style: str = ".2f") -> str:
 
 
 def measured(tables: Tables, *names: str) -> str:
-    places = dict.fromkeys(f"{tables[name]['card']} at commit {tables[name]['commit']}" for name in names)
-    return " and ".join(places)
+    commits: dict[str, dict[str, None]] = {}
+    for name in names:
+        commits.setdefault(tables[name]["card"], {})[tables[name]["commit"]] = None
+    return " and ".join(f"{card} at commit{'s' * (len(of) > 1)} {', '.join(of)}" for card, of in commits.items())
 
 
 @block

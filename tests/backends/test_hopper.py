@@ -25,6 +25,7 @@ from gemm_backends.backends._hopper import (
     decode,
     decode_tiles,
     few_tokens,
+    one_row,
     packed_tiles,
     prefill_tiles,
     rebase,
@@ -277,7 +278,11 @@ def test_each_header_compiles_alone(kernel_cache):
     """With the macros of a kernel that uses it."""
     problem = refillable(gb.explain(512, 512, 512, "mxfp8", device="sm_90", prepared=True).problem)
     passes, gemm = launches_of("rebased", problem, prefill_tiles.Tiles(128, 2))
-    users = {"prefill": gemm, "rebase": passes, "codes": passes}
+    plan = gb.explain(1, 512, 512, ("rowwise", "nvfp4"), device="sm_90", prepared=True)
+    row = dataclasses.replace(plan.packed or plan.problem, a=Operand(Matrix.dense(BF16, (1, 512)), None, (1, -1)))
+    packed = launches_of("packed", row, packed_tiles.Tiles(16, 256, 1, 1))[-1]
+    users = {"prefill": gemm, "rebase": passes, "codes": passes, "packed": packed, "e2m1": packed}
+    users["row"] = one_row.launch(row, one_row.ranked(row, probe.describe("sm_90"))[0][1])
     other = decode.launch(problem, Tiles(16, 64, 3, 1), GIVEN)
     headers = [name for name in cuda_source.includable(other.source.file.parent) if name.endswith(".cuh")]
     assert {"hopper.cuh", "groups.cuh"} < set(headers)

@@ -69,7 +69,8 @@ def ranked(problem: Problem, rows: Rows, device: Device) -> list[tuple[float, Ti
     options = (
         Tiles(columns, cluster) for columns in widths for cluster in _CLUSTERS if cluster <= device.multiprocessors
     )
-    return sorted((_microseconds(problem, tiles, rows, device) / 1e6, tiles) for tiles in options)
+    timed = ((_microseconds(problem, tiles, rows, device) / 1e6, tiles) for tiles in options)
+    return sorted(timed, key=lambda each: (each[0], -each[1].cluster))  # where they tie, a cluster gains about 1%
 
 
 def _microseconds(problem: Problem, tiles: Tiles, rows: Rows, device: Device) -> float:
@@ -78,6 +79,9 @@ def _microseconds(problem: Problem, tiles: Tiles, rows: Rows, device: Device) ->
     assert step is not None
     across, groups = ceil_div(problem.n, tiles.columns), problem.groups or 0
     count = ceil_div(down * across, tiles.cluster) if groups else ceil_div(down, tiles.cluster) * across
+    # A group's only M-tile has its cluster abreast: nothing is multicast, and the last CTA may have no columns.
+    abreast = groups > 0 and problem.routing.rows <= ROWS // 2
+    count = problem.routing.busy * ceil_div(across, tiles.cluster) if abreast else count
     matrices = problem.out.groups or 1  # each with its share of K
     down, count = down * matrices, count * matrices
     waves = ceil_div(count, tiles.clusters(problem, device))
@@ -85,10 +89,10 @@ def _microseconds(problem: Problem, tiles: Tiles, rows: Rows, device: Device) ->
     kind = f"{'whole' if step == WHOLE else step}{'.columns' * (tiles.span(problem, rows) == 1)}"
     cost, factors, own = (device.costs[f"hopper.prefill{part}"] for part in ("", ".factors", f".{kind}"))
     stage = (own.fixed_us + own.columns_us * share) * (1 + cost.throttling * busy)  # the power cap lowers the clock
-    stage *= factors.no_cluster if tiles.cluster == 1 else 1
+    stage *= factors.no_cluster if tiles.cluster == 1 or abreast else 1
     stage *= factors.half_empty if down % tiles.cluster and not groups else 1  # the last clusters have an idle CTA
     stage *= device.empty_rows_factor(problem.m)
-    stage *= factors.half_tiles if groups and step != 32 and problem.routing.rows <= ROWS // 2 else 1
+    stage *= factors.half_tiles if abreast and step != 32 else 1
     stage *= factors.split_lines if problem.b.data.strides[0] % STAGE_K else 1
     stage *= factors.against_fast if (step, problem.precision) == (WHOLE, "fast") else 1
     epilogue = cost.epilogue_us * share
