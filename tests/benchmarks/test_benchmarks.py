@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import importlib.util
 import json
 import re
 import sys
@@ -77,7 +78,8 @@ def test_a_baseline_from_another_card_is_refused():
 
 def test_every_published_table_has_its_benchmark(capsys):
     assert set(record.load(record.PUBLISHED)) <= set(run.NAMES)
-    assert run.selected(["all"], CPU) == ["load_memory", "convert", "convert_layer"]
+    titan = ["titan_training"] if importlib.util.find_spec("torchtitan") else []
+    assert run.selected(["all"], CPU) == ["load_memory", *titan, "convert", "convert_layer"]
     assert "Left out: decode, which needs a GPU" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="no benchmark 'decoder'"):
         run.selected(["decoder"], CPU)
