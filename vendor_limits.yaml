@@ -147,13 +147,14 @@ tiles:
       - {m: 32, n: 64, warps: 4, stages: 4, swap: true, max_rows: 32, split_fill: 2}
       - {m: 128, n: 128, warps: 8, stages: 3, min_fill: 2, serves: [float8, scaled]}
       - {m: 128, n: 128, k: 64, warps: 8, stages: 3, min_fill: 2, serves: [other]}
-      - {m: 64, n: 64, warps: 4, stages: 3, split_fill: 1, serves: &every [float8, scaled, other]}
+      - {m: 64, n: 64, warps: 4, stages: 3, split_fill: 1, serves: [float8, scaled]}
+      - {m: 64, n: 64, k: 64, warps: 4, stages: 3, split_fill: 1, serves: [other]}
       - {m: 64, n: 256, warps: 8, stages: 2, panels: [1, 2], serves: *float8}
   blackwell:
     source: vllm_tiles
     entries:
-      - {m: 16, n: 128, warps: 4, stages: 4, swap: true, max_rows: 16, split_fill: 2, serves: *every,
-         options: {maxnreg: 255}}
+      - {m: 16, n: 128, warps: 4, stages: 4, swap: true, max_rows: 16, split_fill: 2, options: {maxnreg: 255},
+         serves: &every [float8, scaled, other]}
       - {m: 64, n: 128, warps: 8, stages: 4, swap: true, max_rows: 128, split_fill: 1, serves: *every}
       - {m: 128, n: 256, warps: 8, stages: 4, min_fill: 1, serves: [scaled]}
       - {m: 128, n: 128, warps: 8, stages: 4, split_fill: 1, serves: [float8, scaled]}

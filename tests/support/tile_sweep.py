@@ -26,7 +26,7 @@ KINDS = {
     "mxfp8": ("mxfp8", "mxfp8", None, None),
     "exact": ("1x128", "128x128", None, None),
     "bfloat16": (None, "128x128", None, None),
-    "experts' first": ("1x128", "128x128", 4, "1x128"),
+    "experts' first blockwise": ("1x128", "128x128", 4, "1x128"),
     "gated": ("1x128", "128x128", None, "wide"),
     "gated rowwise": ("rowwise", "rowwise", 4, "mxfp8"),
     "experts' second": ("1x128", "128x128", 4, None),
