@@ -18,6 +18,8 @@ UNCHECKED ?=
 ONLY ?= all
 FIGURES ?= build/gpu-check/figures.json
 BASELINE ?=
+# Of the drawn shapes.
+SEED ?=
 # The figures' commit, outside a clean git checkout.
 COMMIT ?=
 MEASURING = --json "$(FIGURES)" $(if $(BASELINE),--baseline "$(BASELINE)") $(COMMIT:%=--commit %) $(BENCH_OPTIONS)
@@ -87,7 +89,7 @@ gpu-check: $(READY)
 	$(RUN) benchmarks/gpu_check.py $(MEASURING)
 
 benchmarks: $(READY) build/torchtitan
-	PYTHONPATH=$${PYTHONPATH:+$$PYTHONPATH:}$(CURDIR)/build/torchtitan $(RUN) benchmarks/run.py $(ONLY) --model $(MODEL) $(MEASURING)
+	PYTHONPATH=$${PYTHONPATH:+$$PYTHONPATH:}$(CURDIR)/build/torchtitan $(RUN) benchmarks/run.py $(ONLY) --model $(MODEL) $(SEED:%=--seed %) $(MEASURING)
 
 # Takes what those two wrote, if anything, into docs/figures.json, and rewrites the docs from that.
 figures: $(READY)

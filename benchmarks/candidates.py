@@ -17,6 +17,7 @@ Scaled = list[tuple[gb.ScaledTensor, gb.ScaledTensor]]
 
 OUTLIER_ERROR = 8e-3  # the card's own for data with outliers, and the output's rounding
 QUANTISATION_ERROR = 0.06  # of a layer with both operands in e4m3, with some room
+CHECKED_COLUMNS = 1024  # at least one in every 32 of the widest result
 
 
 def require(is_right: bool, what: object, error: float) -> None:
@@ -29,6 +30,19 @@ def quantised(inputs: Inputs, recipe: str | tuple[str, str]) -> Scaled:
     return [(gb.quantize(x, left), gb.quantize(weight, right)) for x, weight in inputs]
 
 
+def rows_of(matrix: gb.ScaledTensor, rows: Tensor) -> gb.ScaledTensor:
+    """Of an FP8 matrix, each with scales of its own."""
+    height, width = matrix.block
+    scale = matrix.scale.view(torch.uint8) if matrix.scale.itemsize == 1 else matrix.scale
+    data = matrix.data.view(torch.uint8)[rows].view(matrix.dtype)
+    return gb.ScaledTensor(data, scale[rows // (height if height > 0 else matrix.shape[0])], (1, width))
+
+
+def checked_columns(n: int) -> Tensor:
+    """An even spread, since a whole weight can take gigabytes in float64."""
+    return torch.linspace(0, n - 1, min(n, CHECKED_COLUMNS), dtype=torch.float64).long()
+
+
 def checked(
     what: str,
     calls: Sequence[Callable[[], Tensor]],
@@ -36,7 +50,11 @@ def checked(
     offsets: Tensor | None = None,
     outliers: bool = False,
 ) -> Calls:
-    error = product_error(calls[0](), *pairs[0], offsets)
+    result, (a, weight) = calls[0](), pairs[0]
+    if offsets is None and not outliers:  # a sample could miss the outliers
+        rows, columns = checked_rows(a.shape[0]), checked_columns(weight.shape[0])
+        result, a, weight = result[rows][:, columns], rows_of(a, rows), rows_of(weight, columns)
+    error = product_error(result, a, weight, offsets)
     is_right = error <= OUTLIER_ERROR if outliers else is_accurate(error, "high", torch.bfloat16)
     require(is_right, f"{what} with blocks of {pairs[0][1].block}", error)
     return calls
@@ -64,11 +82,18 @@ def grouped_matmul(pairs: Scaled, offsets: Tensor) -> Calls:
 
 def linear(inputs: Inputs, pairs: Scaled, activations: str = "auto") -> Calls:
     """With named `activations`, `pairs` holds what the call makes of them, so the check is the strict one."""
+    if activations == "auto":
+        return auto_linear(inputs, [weight for _, weight in pairs])
     layers = zip(inputs, pairs, strict=True)
     calls = [partial(gb.linear, x, gb.prepare(w), activations=activations) for (x, _), (_, w) in layers]
-    if activations != "auto":
-        return checked("linear", calls, pairs, outliers=True)
-    check_layer(f"linear with blocks of {pairs[0][1].block}", calls[0](), inputs[0][0], pairs[0][1].dequantize())
+    return checked("linear", calls, pairs, outliers=True)
+
+
+def auto_linear(inputs: Inputs, weights: Sequence[gb.ScaledTensor]) -> Calls:
+    calls = [partial(gb.linear, x, gb.prepare(w)) for (x, _), w in zip(inputs, weights, strict=True)]
+    columns = checked_columns(weights[0].shape[0])
+    values = rows_of(weights[0], columns).dequantize()
+    check_layer(f"linear with blocks of {weights[0].block}", calls[0]()[:, columns], inputs[0][0], values)
     return calls
 
 

@@ -11,6 +11,7 @@ Lines = Iterable[Sequence[str]]
 BLOCKS: dict[str, Callable[[Tables], str]] = {}
 FP8_IN_TORCH = [recipe for recipe in RECIPES if recipe != "mxfp8"]
 BANDS = {"up to 16": range(1, 17), "17 to 128": range(17, 129), "129 to 512": range(129, 513)}
+MID_BANDS = {"48 to 128": range(48, 129), "129 to 256": range(129, 257), "257 to 640": range(257, 641)}
 
 
 def markdown(headings: Sequence[str], *rows: Sequence[str]) -> str:
@@ -25,7 +26,9 @@ def source(tables: Tables, name: str) -> str:
     parts = [table["card"], *(" ".join(pair) for pair in table["versions"].items()), f"commit {table['commit']}"]
     controls = [abs(row["control"] / row["BF16"] - 1) for row in table["figures"].values() if "control" in row]
     noise = f"; control within {max(controls):.1%}" if controls else ""
-    return f"<sub>{', '.join(parts)}{noise}: `make benchmarks ONLY={name}`</sub>"
+    _, is_drawn, seed = table["method"].partition("; seed ")
+    setting = f" SEED={seed}" if is_drawn else ""
+    return f"<sub>{', '.join(parts)}{noise}: `make benchmarks ONLY={name}{setting}`</sub>"
 
 
 def block(function: Callable[[Tables], str]) -> Callable[[Tables], str]:
@@ -68,6 +71,14 @@ def summary(row: Row, column: str = "mean", worst: str = "worst") -> str:
 def span(values: Iterable[float], style: str = ".2f") -> str:
     ordered = sorted(values)
     return " to ".join(dict.fromkeys(format(value, style) for value in (ordered[0], ordered[-1])))
+
+
+def in_band(rows: Rows, band: range) -> Rows:
+    return {size: row for size, row in rows.items() if int(size.split("x")[0]) in band}
+
+
+def worst_shape(rows: Rows, peer: str, ours: str) -> str:
+    return min(rows, key=lambda size: rows[size][peer] / rows[size][ours])
 
 
 def measured(tables: Tables, *names: str) -> str:
@@ -324,8 +335,32 @@ def other_shapes(rows: Rows) -> Lines:
     columns = {**{f"{recipe}, x torch": recipe for recipe in RECIPES}, "mxfp8, x BF16": "mxfp8 x BF16"}
     yield "M", "Shapes", *columns
     for title, band in BANDS.items():
-        chosen = [row for size, row in rows.items() if int(size.split("x")[0]) in band]
+        chosen = in_band(rows, band).values()
         yield title, str(len(chosen)), *(mean_and_worst([row[own] for row in chosen]) for own in columns.values())
+
+
+def drawn_linear(rows: Rows, bands: dict[str, range]) -> Lines:
+    yield "M", "Shapes", *(f"{recipe}, x BF16" for recipe in RECIPES)
+    for title, chosen in ({title: in_band(rows, band) for title, band in bands.items()} | {"**all**": rows}).items():
+        yield title, str(len(chosen)), *(mean_and_worst(speeds(chosen, "BF16", recipe)) for recipe in RECIPES)
+    yield "The worst shape", "", *(worst_shape(rows, "BF16", recipe) for recipe in RECIPES)
+
+
+@table_block
+def mid_rows(rows: Rows) -> Lines:
+    return drawn_linear(rows, MID_BANDS)
+
+
+@table_block
+def any_rows(rows: Rows) -> Lines:
+    return drawn_linear(rows, {})
+
+
+@table_block
+def deep_gemm_drawn(rows: Rows) -> Lines:
+    columns = "DeepGEMM", "blockwise"
+    yield "Shapes", "blockwise, x DeepGEMM", "The worst shape"
+    yield str(len(rows)), mean_and_worst(speeds(rows, *columns)), worst_shape(rows, *columns)
 
 
 @table_block

@@ -5,7 +5,6 @@ Where `torch._scaled_mm` does not take the operands as they are, torch pads them
 """
 
 import functools
-import math
 import random
 
 import candidates
@@ -13,24 +12,15 @@ import torch
 from harness.peers import SCALES_READ_TOGETHER
 from harness.suites import Size
 from record import RECIPES, Row
-from session import GRAPHS, Benchmark, Session, by_size
+from session import GRAPHS, Axis, Benchmark, Session, by_size, drawn_sizes
 from torch import Tensor
 from torch.nn.functional import pad
 
 import gemm_backends as gb
 
 FIXED = [(m, n, k) for n, k in ((2112, 7168), (24576, 1536), (2880, 2880), (576, 7168)) for m in (7, 64, 333)]
-RANDOM_SHAPES, SEED = 8, 587093
-
-
-def random_sizes(seed: int) -> list[Size]:
-    """Even in the logarithm. N and K are multiples of 64, as in models."""
-    generator = random.Random(seed)
-
-    def draw(least: int, most: int, multiple: int) -> int:
-        return round(math.exp(generator.uniform(math.log(least), math.log(most))) / multiple) * multiple
-
-    return [(draw(1, 512, 1), draw(512, 32768, 64), draw(512, 16384, 64)) for _ in range(RANDOM_SHAPES)]
+# N and K are multiples of 64, as in models.
+DRAWN = drawn_sizes(random.Random(587093), 8, Axis(1, 512), Axis(512, 32768, 64), Axis(512, 16384, 64))
 
 
 def padded(data: Tensor, scale: Tensor, rows: int, k: int) -> tuple[Tensor, Tensor]:
@@ -88,4 +78,4 @@ def measure(session: Session, size: Size) -> Row:
     }
 
 
-other_shapes = Benchmark(f"{GRAPHS}; speed", by_size(FIXED + random_sizes(SEED)), measure)
+other_shapes = Benchmark(f"{GRAPHS}; speed", by_size(FIXED + DRAWN), measure)

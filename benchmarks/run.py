@@ -1,6 +1,6 @@
 """Runs benchmarks on this GPU, and writes their tables into a JSON file.
 
-python benchmarks/run.py [NAME ...] [--json FILE] [--baseline FILE] [--no-peers]
+python benchmarks/run.py [NAME ...] [--json FILE] [--baseline FILE] [--no-peers] [--seed N]
 
 A NAME is a table's, `headline` (the default) or `all`. The headline benchmarks use only the public API, so with
 another version of the package first on PYTHONPATH they measure that one.
@@ -25,7 +25,7 @@ import compare
 import record
 import torch
 from record import ROOT, Row, Table
-from session import MODEL, Benchmark, Session
+from session import MODEL, SEED, Benchmark, Session
 
 import gemm_backends as gb
 
@@ -35,6 +35,7 @@ MODULES = {
     "decode": ("decode", "humming"),
     "prefill": ("prefill", "prefill_cases", "real_tensors"),
     "grouped": ("grouped", "deep_gemm"),
+    "drawn": ("mid_rows", "any_rows", "deep_gemm_drawn"),
     "moe": ("moe", "moe_models", "moe_memory", "swiglu_mlp"),
     "four_bit": ("four_bit", "four_bit_moe"),
     "expert_training": ("expert_training", "expert_loss"),
@@ -82,14 +83,15 @@ def card(device: torch.device) -> str:
 def measure(name: str, session: Session, title: str) -> Row:
     benchmark = benchmark_named(name)
     try:
-        return benchmark.measure(session, benchmark.cases[title])
+        return benchmark.measure(session, benchmark.cases_in(session)[title])
     finally:
         torch.cuda.empty_cache()
 
 
 def rehearse(names: list[str], session: Session, jobs: int) -> bool:
     """Fills the kernel caches from several processes, which have all ended before anything is timed."""
-    cases = [(name, title) for name in names if (own := benchmark_named(name)).rehearsed for title in own.cases]
+    rehearsed = [name for name in names if benchmark_named(name).rehearsed]
+    cases = [(name, title) for name in rehearsed for title in benchmark_named(name).cases_in(session)]
     session, context = dataclasses.replace(session, rehearsal=True), multiprocessing.get_context("spawn")
     start = time.perf_counter()
     with ProcessPoolExecutor(jobs, context, torch.set_num_threads, (1,)) as pool:
@@ -101,7 +103,7 @@ def rehearse(names: list[str], session: Session, jobs: int) -> bool:
 
 def make_table(name: str, session: Session, commit: str | None) -> Table:
     benchmark, rows = benchmark_named(name), {}
-    for title in benchmark.cases:
+    for title in benchmark.cases_in(session):
         rows[title] = measure(name, session, title)
         print(f"  {title}: " + ", ".join(f"{column} {value:.4g}" for column, value in rows[title].items()), flush=True)
     figures = {
@@ -112,7 +114,7 @@ def make_table(name: str, session: Session, commit: str | None) -> Table:
         card=card(torch.device("cpu") if benchmark.on_cpu else session.device),
         versions=installed(VERSIONS[: 1 if benchmark.on_cpu else None] + benchmark.needs),
         commit=commit,
-        method=benchmark.method,
+        method=benchmark.method_in(session),
         peers=session.peers,
         figures=figures,
     )
@@ -146,7 +148,7 @@ def run(names: list[str], session: Session, path: Path, baseline: dict[str, Tabl
     outcomes, slower = {}, []
     print(f"Measuring {Path(gb.__file__).parent} at commit {commit or 'unknown'} on {card(session.device)}")
     for name in names:
-        print(f"{name}: {benchmark_named(name).method}", flush=True)
+        print(f"{name}: {benchmark_named(name).method_in(session)}", flush=True)
         start, tables, passed = time.perf_counter(), {}, True
         try:
             tables[name] = make_table(name, session, commit)
@@ -206,8 +208,11 @@ def main() -> None:
     parser.add_argument("--compile-only", action="store_true")
     parser.add_argument("--model", default=MODEL, help="a Hugging Face name or a folder")
     parser.add_argument("--books", type=Path, help="a folder of .txt files: NLTK's selection from Project Gutenberg")
+    parser.add_argument("--seed", type=int, default=SEED, help="another one draws the drawn shapes afresh")
     arguments = parser.parse_args()
-    session = new_session(peers=not arguments.no_peers, model=arguments.model, books=arguments.books)
+    session = new_session(
+        peers=not arguments.no_peers, model=arguments.model, books=arguments.books, seed=arguments.seed
+    )
     names = selected(arguments.names, session)
     baseline = read_baseline(arguments.baseline, names, session)
     if arguments.compile_only:

@@ -1,11 +1,13 @@
 """What a benchmark is, and the three clocks with which one times its candidates."""
 
 import functools
+import math
+import random
 import statistics
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from compare import Noise
@@ -16,6 +18,7 @@ from record import Row, Rows
 from torch import Tensor
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SEED = 0  # of the drawn shapes
 STEPS = 3  # in a round of eager steps
 HOST_ROUNDS = 45
 
@@ -36,13 +39,14 @@ class Session:
     rehearsal: bool = False  # only calls each candidate, so that its kernels are compiled
     model: str = MODEL
     books: Path | None = None
+    seed: int = SEED
 
     @property
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
 
     def inputs(self, size: Size, offsets: Tensor | None = None) -> list[list[Tensor]]:
-        return random_inputs(size, self.device, offsets)[: 1 if self.rehearsal else None]
+        return random_inputs(size, self.device, offsets, sets=1 if self.rehearsal else None)
 
     def capture(self, candidates: Mapping[str, Calls]) -> dict[str, Timer]:
         kind = timing.Replay if self.on_gpu and not self.rehearsal else timing.Loop
@@ -86,13 +90,36 @@ class Benchmark:
     """Makes one table: `measure` gives a row for each case, and `summarise` may condense those."""
 
     method: str
-    cases: Mapping[str, Any]
+    cases: Mapping[str, Any] | Callable[[int], Mapping[str, Any]]  # or a function that draws them from a seed
     measure: Callable[[Session, Any], Row]
     summarise: Callable[[Rows], Rows] = dict
     needs: tuple[str, ...] = ()  # optional distributions, without which it is left out
     rehearsed: bool = True
     noise: Noise | None = None  # of a table that is compared with a baseline
     on_cpu: bool = False
+
+    def cases_in(self, session: Session) -> Mapping[str, Any]:
+        return self.cases(session.seed) if callable(self.cases) else self.cases
+
+    def method_in(self, session: Session) -> str:
+        return f"{self.method}; seed {session.seed}" if callable(self.cases) else self.method
+
+
+class Axis(NamedTuple):
+    """The lengths to draw from. Both ends are multiples too."""
+
+    least: int
+    most: int
+    multiple: int = 1
+
+
+def drawn_sizes(generator: random.Random, count: int, m: Axis, n: Axis, k: Axis) -> list[Size]:
+    """Even in the logarithm."""
+
+    def draw(least: int, most: int, multiple: int) -> int:
+        return round(math.exp(generator.uniform(math.log(least), math.log(most))) / multiple) * multiple
+
+    return [(draw(*m), draw(*n), draw(*k)) for _ in range(count)]
 
 
 def label(size: Iterable[int]) -> str:

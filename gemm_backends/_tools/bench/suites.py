@@ -50,12 +50,14 @@ def spans(offsets: Tensor) -> list[tuple[int, slice]]:
     return [(group, slice(start, end)) for group, (start, end) in enumerate(bounds) if end > start]
 
 
-def random_inputs(size: Size, device: torch.device, offsets: Tensor | None = None) -> list[list[Tensor]]:
-    """Enough pairs of bf16 activations and weights to keep their FP8 forms out of the cache."""
+def random_inputs(
+    size: Size, device: torch.device, offsets: Tensor | None = None, sets: int | None = None
+) -> list[list[Tensor]]:
+    """Pairs of bf16 activations and weights: by default enough to keep their FP8 forms out of the cache."""
     m, n, k = size
     generator = torch.Generator(device).manual_seed(0)
     weight, weights_read = ((n, k), 1) if offsets is None else ((len(offsets), n, k), len(spans(offsets)))
     return [
         [torch.randn(shape, dtype=torch.bfloat16, device=device, generator=generator) for shape in ((m, k), weight)]
-        for _ in range(input_sets((m + n * weights_read) * k, device))
+        for _ in range(sets or input_sets((m + n * weights_read) * k, device))
     ]
