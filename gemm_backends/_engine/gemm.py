@@ -20,7 +20,7 @@ from gemm_backends._engine.ranges import Ranges
 from gemm_backends._engine.runners import Run as Run
 from gemm_backends._engine.steps import operand_steps
 from gemm_backends._formats.encodings import in_family
-from gemm_backends._formats.format import Format
+from gemm_backends._formats.format import WHOLE, Format
 from gemm_backends._formats.stored import Stored
 from gemm_backends._formats.views import can_view, dense_strides, overlaps_itself
 from gemm_backends._runtime import compiling, vendor
@@ -215,9 +215,11 @@ class Gemm:
         backend: Any = registry.backends()[plan.backend]
         kernel_for, width = backend.bind_rows(route, plan.adapted, self.device, device), self.out_shape[-1]
         taking, runner = executor.taking(plan), self._runners(plan, device)
+        # A single scale lies the same at every count.
+        has_one_scale = route.a_scales and route.a_scales.block == problem.a.block == (WHOLE, WHOLE)
 
         def needs_steps(m: int) -> bool:
-            if m % route.multiples[0] or not route.a_scales:
+            if m % route.multiples[0] or not route.a_scales or has_one_scale:
                 return m % route.multiples[0] > 0
             a, shapes = rows.with_rows(problem, m).a, ((m, problem.k), (m, plan.adapted.k))
             return operand_steps(a, *shapes, route, route.a_scales)[1] != plan.steps.a
