@@ -22,7 +22,7 @@ from gemm_backends._engine.steps import operand_steps
 from gemm_backends._formats.encodings import in_family
 from gemm_backends._formats.format import WHOLE, Format
 from gemm_backends._formats.stored import Stored
-from gemm_backends._formats.views import can_view, dense_strides, overlaps_itself
+from gemm_backends._formats.views import can_view, overlaps_itself
 from gemm_backends._runtime import compiling, vendor
 from gemm_backends._runtime.cache import Bound, Cache
 from gemm_backends._spec import rows
@@ -254,7 +254,7 @@ class Gemm:
             if self.out_given:
                 return runners.into_given(kernel, self.out_is_matrix, has_keywords, problem)
             whole = plan.adapted.out.shape if taller else shape
-            allocate = vendor.allocator(whole, problem.out.dtype, device, dense_strides(whole))
+            allocate = vendor.allocator(whole, problem.out.dtype, device)
             if form:
                 scales = empty_result(shape, quantisation_of(form), self.device, "meta")[1]
                 return runners.into_quantised(kernel, allocate, vendor.allocator_like(scales, device))

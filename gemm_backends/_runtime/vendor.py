@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import torch
 
+from gemm_backends._formats.views import dense_strides
 from gemm_backends._runtime import recording
 from gemm_backends._spec.errors import NotWhileCapturing
 
@@ -140,7 +141,7 @@ def allocator(
 ) -> Callable[[], torch.Tensor]:
     """A function that returns a new empty tensor. On a GPU it goes round the dispatcher, as compiled code does."""
     shape = tuple(shape)
-    strides = torch.empty(shape, device="meta").stride() if strides is None else tuple(strides)
+    strides = tuple(dense_strides(shape) if strides is None else strides)
     direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
     if device.type != "cuda" or not direct:
         return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
