@@ -142,6 +142,7 @@ tiles:
       - {m: 128, n: 128, warps: 8, stages: 4, serves: [other]}
   ada:
     source: vllm_tiles
+    four_bit_warps: 8  # with no tensor memory, four would spill
     entries:
       - {m: 16, n: 64, warps: 4, stages: 4, swap: true, max_rows: 16, split_fill: 2}
       - {m: 32, n: 64, warps: 4, stages: 4, swap: true, max_rows: 32, split_fill: 2}
@@ -185,6 +186,7 @@ tiles:
       - {m: 64, n: 256, warps: 8, stages: 2, panels: [1, 2], options: *cdna4, serves: *float8}
   rdna4:
     source: aiter_tiles
+    four_bit_k: 32  # it spills at 64
     tuned_options: {waves_per_eu: [0, 2, 4, 8]}
     entries:
       - {m: 16, n: 64, warps: 4, stages: 2, swap: true, max_rows: 32, split_fill: 4}

@@ -124,6 +124,9 @@ class TileList:
     entries: tuple[Tile, ...]
     source: SourceName
     tuned_options: dict[CompilerOption, tuple[Natural, ...]] = field(default_factory=dict)  # values that `tune` tries
+    # Of the 128 x 128 tiles for a four-bit weight: the dot of the one that widens it, and the warps of `dot_scaled`'s.
+    four_bit_k: Annotated[int, _one_of((32, 64))] = 64
+    four_bit_warps: Annotated[int, _one_of((4, 8))] = 4
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ def widening_tiles(problem: Problem, device: Device) -> GemmTiles:
     elif rows <= 256 or count > 1:
         m, n, k, warps = 64, 64, 64, 4
     else:
-        m, n, k, warps = 128, 128, 32 if device.facts.tiles == "rdna4" else 64, 8  # which spills at 64
+        m, n, k, warps = 128, 128, device.limits.tiles[device.facts.tiles].four_bit_k, 8
     converted_bytes = k * (m * count + n) * 4  # which pass through shared memory once more
     return GemmTiles(m, n, k, warps, _stages(problem, (m, n, k), converted_bytes, device), dot, fold=True, swap=True)
 
@@ -51,7 +51,7 @@ def scaled_tiles(problem: Problem, device: Device) -> GemmTiles | None:
     if name == "nvfp4" and not device.architecture.startswith("sm_"):  # Triton's AMD compiler has only E8M0 scales
         return None
     m, n, k = 128 if problem.routing.rows > 32 else 32, 128, 128
-    warps = 8 if m == 128 and device.facts.tiles == "ada" else 4  # with no tensor memory, four would spill
+    warps = device.limits.tiles[device.facts.tiles].four_bit_warps if m == 128 else 4
     return GemmTiles(m, n, k, warps, _stages(problem, (m, n, k), m * n, device), "scaled", fold=False, swap=True)
 
 
