@@ -108,6 +108,11 @@ def as_bits(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8) if tensor.dtype.itemsize == 1 else tensor
 
 
+def fill_scales_with_nan(scales: Tensor) -> None:
+    """All ones are NaN in both E8M0 and e4m3."""
+    as_bits(scales).fill_(0xFF if scales.itemsize == 1 else torch.nan)
+
+
 @torch.library.custom_op("gemm_backends::copy_bytes", mutates_args=())
 def _copy_bytes(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8).clone(memory_format=torch.contiguous_format)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gemm_backends._formats.encodings import as_bits, in_family
+from gemm_backends._formats.encodings import as_bits, fill_scales_with_nan, in_family
 from gemm_backends._formats.tensor import ScaledTensor, parts_of, with_parts
 from gemm_backends._ops.flat_weight import Layout, flatten, unflatten
 from gemm_backends._ops.prepare import prepare_for, refill
@@ -79,7 +79,7 @@ class HeldWeight:
             if (held := old._prepared) and (held.token or self.joint):
                 as_bits(held.data).fill_(0x80 if held.data.dtype != in_family(held.data.dtype, "ocp") else 0xFF)
                 for scales in (held.scale, *held.named.values()) if held.length is not None else ():
-                    as_bits(scales).fill_(0xFF if scales.itemsize == 1 else torch.nan)  # E2M1 has none
+                    fill_scales_with_nan(scales)  # E2M1 has none
                 self._retired += (old, self.joint)
             self.joint = None
             self._hold(new)

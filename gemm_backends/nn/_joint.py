@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gemm_backends._formats.blocks import SCALINGS, WHOLE
 from gemm_backends._formats.cat import cat
-from gemm_backends._formats.encodings import as_bits
+from gemm_backends._formats.encodings import as_bits, fill_scales_with_nan
 from gemm_backends._formats.stored import MAX_ALIGNMENT_BYTES, Stored
 from gemm_backends._formats.tensor import ScaledTensor
 from gemm_backends._ops.flat_weight import unflatten
@@ -58,8 +58,7 @@ class Joint:
                 self._refill(members)
                 self.versions = [member.tensors["scales"]._version for member in members]
             else:  # no call takes it now, and a graph that does must give NaN
-                scales = self.whole.tensors["scales"]
-                as_bits(scales).fill_(0xFF if scales.itemsize == 1 else torch.nan)
+                fill_scales_with_nan(self.whole.tensors["scales"])
 
     def _refill(self, members: list[HeldWeight]) -> None:
         """It leaves the shared memory alone, which another thread may be filling, unless re-basing has to end."""

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import triton.language as tl
 
 from gemm_backends._casts.codec import codec_of
-from gemm_backends._formats.blocks import WHOLE, effective_block
 from gemm_backends._spec.device import Device
 from gemm_backends._spec.problem import Operand, Problem
 from gemm_backends._spec.scale_walk import scale_walk
@@ -42,17 +41,12 @@ def loop_constants(problem: Problem, tile: GemmTiles, device: Device) -> tuple[o
     )
 
 
-def _is_one_row(operand: Operand) -> bool:
-    """Whether its scales are."""
-    return effective_block(operand.block, operand.data.shape)[0] == WHOLE
-
-
 def strides_of(operand: Operand) -> tuple[int, ...]:
     """Those of its codes, the rows of a block, and the strides of its scales."""
     walk = scale_walk(operand, 1)
     return (
         *operand.data.strides,
-        *((1, 0) if _is_one_row(operand) else (walk.block_rows, walk.row_stride)),
+        *((1, 0) if tiles.has_one_row_of_scales(operand) else (walk.block_rows, walk.row_stride)),
         walk.k_stride,
     )
 
@@ -61,7 +55,7 @@ def _forms(problem: Problem, tile: GemmTiles, mode: str, device: Device) -> tupl
     a, b, in_hardware = problem.a, problem.b, mode == "hardware"
     # A group's tiles start at any row, and are often part empty.
     scattered = problem.gathers or problem.groups is not None
-    a_shared = _is_one_row(a) if scattered else scale_walk(a, tile.panel[0]).shared
+    a_shared = tiles.has_one_row_of_scales(a) if scattered else scale_walk(a, tile.panel[0]).shared
     a_in_loop = a.scale is not None and (in_hardware or mode == "scaled" or tiles.cuts_k(a))
     b_in_loop = in_hardware or tiles.cuts_k(b) or (mode == "scaled" and not tiles.cuts_k(a))
 

@@ -153,11 +153,15 @@ def cuts_k(operand: Operand) -> bool:
     return scale_walk(operand, 1).block_k != WHOLE
 
 
+def has_one_row_of_scales(operand: Operand) -> bool:
+    return effective_block(operand.block, operand.data.shape)[0] == WHOLE
+
+
 def shares_weight_scales(problem: Problem, tile: GemmTiles) -> bool:
     """Whether all the rows of each of the weight's panels have the same."""
     columns = tile.panel[1]
     if problem.epilogue.gate and (tile.panels[1] == 1 or problem.n // 2 % columns):
-        return effective_block(problem.b.block, problem.b.data.shape)[0] == WHOLE
+        return has_one_row_of_scales(problem.b)
     return scale_walk(problem.b, columns).shared
 
 
