@@ -93,6 +93,25 @@ def test_huge_scales_against_tiny_ones(target, recipe, shift):
     assert_product(target.matmul(a, w.T, out_dtype=F32), a, w.T)
 
 
+@pytest.mark.parametrize("scalings", [("1x128", "rowwise"), ("mxfp8", "tensorwise"), ((1, 8), "rowwise")], ids=str)
+@pytest.mark.parametrize("rows", [8, 136])
+@pytest.mark.parametrize("backend", ["triton", None])
+def test_a_huge_operand_in_blocks_meets_a_tiny_one_whose_scales_span_k(any_gpu, scalings, rows, backend):
+    huge = gb.quantize(randn(rows, 256, device=any_gpu) * 1e36, scalings[0])
+    tiny = gb.quantize(randn(72, 256, device=any_gpu) * 1e-6, scalings[1])
+    for a, w in ((huge, tiny), (tiny, huge)):
+        assert_product(gb.matmul(a, w.T, out_dtype=F32, backend=backend), a, w.T)
+
+
+@pytest.mark.parametrize("scaling", ["1x128", "mxfp8", "mxfp4"])
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])
+@pytest.mark.parametrize("backend", ["triton", None])
+def test_huge_activations_in_blocks_meet_a_tiny_four_bit_weight(any_gpu, scaling, name, backend):
+    a = gb.quantize(randn(8, 256, device=any_gpu) * 1e36, scaling)
+    w = gb.prepare(gb.quantize(randn(72, 256, device=any_gpu) * 1e-6, name))
+    assert_product(gb.matmul(a, w.T, out_dtype=F32, backend=backend), a, w.T)
+
+
 @pytest.mark.parametrize("bytes_", [(0, 254), (254, 0), (1, 250), (17, 239), (18, 238)], ids=str)
 @pytest.mark.parametrize("accumulate", [False, True])
 def test_e8m0_scales_beyond_what_bf16_holds(target, bytes_, accumulate):

@@ -56,13 +56,14 @@ def _load_scales(
 
 
 @triton.jit
-def _values(codes: tl.tensor, scales: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+def _values(codes: tl.tensor, scales: tl.tensor, power: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
     if FORM[0] == "e2m1":
         codes = nibble_values(codes)
     elif codes.dtype == tl.uint8:
         codes = decode(codes, tl.float32, FORM[4], FORM[5], FORM[6])
     if scales is not None:
-        codes = times_per_unit(codes, block_scale_value(scales, FORM[3]))
+        scales = block_scale_value(scales, FORM[3])
+        codes = times_per_unit(codes, scales if power is None else scales * power[:, None])
     return codes
 
 
@@ -157,6 +158,13 @@ def packed_gemm_kernel(
     if a_scale is not None:
         a_scale += rows // a_block_rows * a_scale_row_stride
 
+    # Under a small global scale the weight's values are up to 2688, which huge activations could not meet. Its power of
+    # two goes into them, exactly. Tokens with no scales along K are small, or have a stated limit.
+    power = None
+    if b_factor is not None and a_scale is not None and DOT is not None:
+        power = tl.load(b_factor + columns * b_factor_stride).to(tl.int32, bitcast=True) & 0x7F800000
+        power = tl.clamp(power.to(tl.float32, bitcast=True), 2.0**-100, 1.0)
+
     acc = tl.zeros((TILE_N, TILE_M), tl.float32)
     for step in range(steps):
         start = tl.cast(step, tl.int64) * TILE_K
@@ -172,7 +180,10 @@ def packed_gemm_kernel(
                 tl.trans(tokens), _for_dot_scaled(token_scales, A_FORM), A_ELEMENT, acc,
             )  # fmt: skip
         else:
-            left, right = _values(weight, weight_scales, B_FORM).to(DOT), _values(tokens, token_scales, A_FORM)
+            left, right = (
+                _values(weight, weight_scales, power, B_FORM).to(DOT),
+                _values(tokens, token_scales, None, A_FORM),
+            )
             if PROMOTES:
                 acc += promoted(_dot_in_terms(left, right, tl.zeros_like(acc), TERMS))
             else:
@@ -181,6 +192,8 @@ def packed_gemm_kernel(
     of_weight, of_tokens = tl.full((), 1.0, tl.float32), tl.full((), 1.0, tl.float32)
     if b_factor is not None:
         of_weight = tl.load(b_factor + columns * b_factor_stride)
+        if power is not None:
+            of_weight = tl.div_rn(of_weight, power)
     if a_factor is not None:
         of_tokens = scale_value(tl.load(a_factor + rows // a_block_rows * a_factor_stride))
     if a_factor is not None or b_factor is not None:

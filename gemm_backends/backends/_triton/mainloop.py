@@ -232,6 +232,6 @@ def finished(
     """One of the accumulators as `a`'s rows by `b`'s, times the scales that the loop left out."""
     if A.right:
         acc = tl.trans(acc)
-    if not B.in_loop or (a_scale is not None and not A.in_loop):
+    if not B.in_loop:
         acc = scale_total(acc, _last_scale(a_scale, a_panel, A), _last_scale(b_scale, b_panel, B))
     return acc

@@ -56,15 +56,15 @@ def _forms(problem: Problem, tile: GemmTiles, mode: str, device: Device) -> tupl
     # A group's tiles start at any row, and are often part empty.
     scattered = problem.gathers or problem.groups is not None
     a_shared = tiles.has_one_row_of_scales(a) if scattered else scale_walk(a, tile.panel[0]).shared
-    a_in_loop = a.scale is not None and (in_hardware or mode == "scaled" or tiles.cuts_k(a))
-    b_in_loop = in_hardware or tiles.cuts_k(b) or (mode == "scaled" and not tiles.cuts_k(a))
+    # Either scale alone could take an accumulator out of a range that the two together keep it in.
+    in_loop = mode in ("hardware", "scaled", "folded")
 
-    def form(side: Operand, right: bool, sparse: bool, shared: bool, in_loop: bool) -> Form:
+    def form(side: Operand, right: bool, sparse: bool, shared: bool) -> Form:
         along_k = side.data.strides[1] == 1
-        how = (right, along_k, sparse or not along_k, scale_walk(side, 1).block_k, shared and not in_hardware, in_loop)
-        return Form(*how, *codec_of(side.data.dtype, device))
+        how = (right, along_k, sparse or not along_k, scale_walk(side, 1).block_k, shared and not in_hardware)
+        return Form(*how, in_loop and side.scale is not None, *codec_of(side.data.dtype, device))
 
     return (
-        form(a, tile.swap, tile.swap or (scattered and tile.m <= _MASKED_ROWS), a_shared, a_in_loop),
-        form(b, not tile.swap, False, tiles.shares_weight_scales(problem, tile), b_in_loop),
+        form(a, tile.swap, tile.swap or (scattered and tile.m <= _MASKED_ROWS), a_shared),
+        form(b, not tile.swap, False, tiles.shares_weight_scales(problem, tile)),
     )

@@ -167,7 +167,7 @@ def shares_weight_scales(problem: Problem, tile: GemmTiles) -> bool:
 
 def scales_columns(problem: Problem, tile: GemmTiles) -> bool:
     """Whether each dot meets a scale for every column of a wide accumulator, which takes many registers."""
-    return not tile.swap and cuts_k(problem.b) and not shares_weight_scales(problem, tile)
+    return not tile.swap and (cuts_k(problem.a) or cuts_k(problem.b)) and not shares_weight_scales(problem, tile)
 
 
 def large_gemm_tiles(problem: Problem, device: Device) -> GemmTiles | None:
