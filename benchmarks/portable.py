@@ -14,12 +14,12 @@ from harness.layers import ALLOWED_LAYER_ERROR, LayerSize, in_rotation, layer_er
 from harness.peers import bf16_layer
 from harness.suites import Groups, Size
 from record import RECIPES, Row
-from routes import PLAIN_LOADS
 from session import GRAPHS, Benchmark, Session, label
 
 import gemm_backends as gb
 from gemm_backends._runtime import cache
 
+PLAIN_LOADS = "architectures: {sm_90: {tensor_descriptors: false}}"
 COMPARED = ("rowwise", "blockwise", "mxfp8")
 PRODUCTS = {label(size): (size, None) for size in ((16, 4096, 7168), (256, 4096, 7168), (4096, 4096, 7168))}
 PRODUCTS["8192x1536x2048 in 32"] = (8192, 1536, 2048), Groups(32)

@@ -1,39 +1,30 @@
 """Single backends, and sustained load, through `gemm-backends bench`."""
 
 import json
-import os
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 from typing import Any
 
 from record import Row
 from session import GRAPHS, Benchmark, Session
 
 FLOAT32_SCALES = "--recipe tensorwise --recipe rowwise --recipe blockwise"
-PLAIN_LOADS = "architectures: {sm_90: {tensor_descriptors: false}}"
-# The command's options, and an overlay on the limits.
-CASES = {
-    "cublaslt, decode": (f"--backend cublaslt --suite decode {FLOAT32_SCALES}", ""),
-    "cublaslt, prefill": (f"--backend cublaslt --suite prefill {FLOAT32_SCALES}", ""),
-    "widen, prefill": ("--backend widen --suite prefill --recipe mxfp8", ""),
-    "triton with TMA, prefill": (f"--backend triton --suite prefill {FLOAT32_SCALES}", ""),
-    "triton with plain loads, prefill": (f"--backend triton --suite prefill {FLOAT32_SCALES}", PLAIN_LOADS),
+CASES = {  # the command's options
+    "cublaslt, decode": f"--backend cublaslt --suite decode {FLOAT32_SCALES}",
+    "cublaslt, prefill": f"--backend cublaslt --suite prefill {FLOAT32_SCALES}",
+    "widen, prefill": "--backend widen --suite prefill --recipe mxfp8",
 }
 
 
-def bench(options: str, overlay: str = "") -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder:
-        (limits := Path(folder, "limits.yaml")).write_text(overlay)
-        environment = os.environ | ({"GEMM_BACKENDS_LIMITS": str(limits)} if overlay else {})
-        command = [sys.executable, "-m", "gemm_backends", "bench", "--json", *options.split()]
-        return json.loads(subprocess.check_output(command, env=environment))
+def bench(options: str) -> dict[str, Any]:
+    return json.loads(
+        subprocess.check_output([sys.executable, "-m", "gemm_backends", "bench", "--json", *options.split()])
+    )
 
 
-def speeds(session: Session, case: tuple[str, str]) -> Row:
+def speeds(session: Session, options: str) -> Row:
     fields = {"": "over_torch", " worst": "worst_over_torch", " x BF16": "over_bf16"}
-    found = bench(*case)["summary"]
+    found = bench(options)["summary"]
     return {own["recipe"] + suffix: own[field] for own in found for suffix, field in fields.items() if own[field]}
 
 
