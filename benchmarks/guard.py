@@ -15,7 +15,7 @@ from torch import Tensor
 import gemm_backends as gb
 from gemm_backends._formats.blocks import ceil_div, padded_to, round_up
 from gemm_backends._runtime import launches
-from gemm_backends.backends._hopper import prefill, rebase
+from gemm_backends.backends._hopper import rebase
 
 PREFILL_ROWS, DECODE_ROWS = 4096, 16
 # Each as the two operands, with the summed axis last.
@@ -41,7 +41,7 @@ def flagged_rows(a: gb.ScaledTensor, w: gb.ScaledTensor) -> int:
     )
     run = launches.load(rebase.passes(problem).launches, a.device)
     run((*operands, *unused, scratch.data_ptr()), torch.cuda.current_stream().cuda_stream)
-    return int(scratch[at.flags : at.weight].repeat_interleave(prefill.FLAG_ROWS)[: problem.m].sum())
+    return int(scratch[at.flags :][: problem.m].sum())
 
 
 def one_product(x: Tensor, weight: Tensor) -> Row:

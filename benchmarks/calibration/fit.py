@@ -16,7 +16,7 @@ from gemm_backends._spec.device import Device
 
 Numbers = dict[tuple[str, str], float]  # by model and name
 
-_HELD = ("hopper.decode.sm_share", "cuda_most_ctas")  # thresholds, which have no gradient
+_HELD = ("hopper.decode.sm_share", "cuda_most_values", "overlapped_most_values")  # thresholds, which have no gradient
 _SHARES = ("compute", "bandwidth", "copy_share")  # at most 1
 # Each round makes the logarithms linear, and may move those of the numbers this far.
 _RADII = (0.5, 0.4, 0.3, 0.2, 0.15, 0.1, 0.06, 0.04, 0.02, 0.01)

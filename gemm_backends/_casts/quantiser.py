@@ -46,14 +46,14 @@ def _wants_rows_first(how: Quantisation, device: Device) -> bool:
     )
 
 
-def _is_in_cuda(x: Tensor, how: Quantisation, device: Device) -> bool:
-    return views_as_matrix(x) and quantize_rows.applies(how, Matrix.of(as_matrix(x)), device)
+def _is_in_cuda(x: Tensor, how: Quantisation, device: Device, next_starts_early: bool) -> bool:
+    return views_as_matrix(x) and quantize_rows.applies(how, Matrix.of(as_matrix(x)), device, next_starts_early)
 
 
 def quantiser_seconds(x: Tensor, how: Quantisation, device: Device, next_starts_early: bool) -> float:
     """What quantising is predicted to add to the product that follows."""
     cost, moved_bytes = device.costs["quantiser"], x.numel() * (x.itemsize + 1)
-    if next_starts_early and _is_in_cuda(x, how, device):
+    if next_starts_early and _is_in_cuda(x, how, device, True):
         return cost.cuda_latency_us / 1e6 + device.moving_seconds(moved_bytes)
     passes = 1 + (how.block == (WHOLE, WHOLE) and how.source == "measured")
     # A GEMM stalls behind a kernel that it cannot overlap.
@@ -96,7 +96,7 @@ def bind_quantiser(
 
     fill: Callable[[Tensor, Tensor | None, Tensor, Tensor], None] = fill_in_torch
     copies = False
-    if _is_in_cuda(x, how, description) and data.is_contiguous() and data.numel() == x.numel():
+    if _is_in_cuda(x, how, description, next_starts_early) and data.is_contiguous() and data.numel() == x.numel():
         try:
             matrices = Matrix.of(as_matrix(x)), Matrix.of(grouped(scale)[0])
             fill = quantize_rows.bind(how, *matrices, next_starts_early, x.device)

@@ -32,7 +32,7 @@ def quantiser_for_rows(
     rows = Matrix.of(as_matrix(x))
     scales, k = Matrix.of(empty_result(rows.shape, how, description, "meta")[1]), rows.shape[1]
     fill_for: _FillFor | None
-    if quantize_rows.applies(how, matrix_with_rows(rows, range_top(rows.shape[0])), description):
+    if quantize_rows.applies(how, matrix_with_rows(rows, range_top(rows.shape[0])), description, next_starts_early):
         fill_for = _in_cuda(how, rows, scales, next_starts_early, device)
     elif not (fill_for := _in_triton(how, rows, description)):
         return None

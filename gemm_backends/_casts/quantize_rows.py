@@ -1,4 +1,4 @@
-"""The quantiser in CUDA, for small batches of rowwise and blockwise activations. See quantize_rows.cu."""
+"""The quantiser in CUDA, for small and middling batches of rowwise and blockwise activations. See quantize_rows.cu."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -15,17 +15,25 @@ from gemm_backends._spec.device import Device
 from gemm_backends._spec.problem import Matrix
 
 _THREADS, _EIGHT = 256, 8  # a thread loads eight values at a time
-_LANES = {128: 16, 1024: 32, 16384: _THREADS}  # that share a scale, by the most values under it
+_LANES = {
+    128: 8,
+    1024: 32,
+    2048: 128,
+    8192: 256,
+    16384: 512,
+    32768: 1024,
+}  # that share a scale, by the most values under it
 _KINDS = [Quantisation(SCALINGS[name], torch.float8_e4m3fn, torch.float32) for name in ("rowwise", "1x128")]
 
 
-def applies(how: Quantisation, x: Matrix, device: Device) -> bool:
+def applies(how: Quantisation, x: Matrix, device: Device, next_starts_early: bool) -> bool:
     m, k = x.shape
     in_eights = x.strides[1] == 1 and not (k % _EIGHT or x.strides[0] % _EIGHT or x.alignment % 16)
     if not (device.runs_hopper_kernels and how in _KINDS and x.dtype.itemsize == 2 and in_eights):
         return False
-    most_ctas = device.costs["quantiser"].cuda_most_ctas  # with more, the Triton kernel is quicker
-    return m * k > 0 and _span(how, k) <= max(_LANES) and _ctas(how, x) <= most_ctas
+    cost = device.costs["quantiser"]  # with more values, the Triton kernel is quicker
+    most_values = cost.overlapped_most_values if next_starts_early else cost.cuda_most_values
+    return 0 < m * k <= most_values and _span(how, k) <= max(_LANES)
 
 
 def _span(how: Quantisation, k: int) -> int:
@@ -33,20 +41,20 @@ def _span(how: Quantisation, k: int) -> int:
 
 
 def _ctas(how: Quantisation, x: Matrix) -> int:
-    m, k = x.shape
-    return ceil_div(m * ceil_div(k, _span(how, k)) * _shares(how, k)[0], _THREADS)
+    (m, k), (threads, lanes, _) = x.shape, _shares(how, x)
+    return ceil_div(m * ceil_div(k, _span(how, k)) * lanes, threads)
 
 
-def _shares(how: Quantisation, k: int) -> tuple[int, int]:
-    """The threads that share a scale, and the eights that each holds."""
-    span = _span(how, k)
+def _shares(how: Quantisation, x: Matrix) -> tuple[int, int, int]:
+    """A CTA's threads, those that share a scale, and the eights that each holds."""
+    span = _span(how, x.shape[1])
     lanes = next(lanes for most, lanes in _LANES.items() if span <= most)
-    return lanes, next_power_of_2(ceil_div(span, lanes * _EIGHT))
+    return _THREADS if lanes <= 32 else lanes, lanes, next_power_of_2(ceil_div(span, lanes * _EIGHT))
 
 
 def launch(how: Quantisation, x: Matrix, scales: Matrix, next_starts_early: bool) -> Launch:
-    lanes, each = _shares(how, x.shape[1])
-    macros = {"THREADS": _THREADS, "LANES": lanes, "EACH": each, "X_TYPE": cuda_source.WIDE_TYPES.index(x.dtype)}
+    threads, lanes, each = _shares(how, x)
+    macros = {"THREADS": threads, "LANES": lanes, "EACH": each, "X_TYPE": cuda_source.WIDE_TYPES.index(x.dtype)}
     source = cuda_source.Source.of(Path(__file__).with_suffix(".cu"), {**macros, "E5M2": False})
     arguments: Struct = {
         **{name: Place(index) for index, name in enumerate(("x", "codes", "scales"))},
@@ -57,7 +65,7 @@ def launch(how: Quantisation, x: Matrix, scales: Matrix, next_starts_early: bool
         "k": x.shape[1],
         "next_starts_early": next_starts_early,
     }
-    return Launch(Function(source, "quantize_rows", _THREADS), _ctas(how, x), arguments)
+    return Launch(Function(source, "quantize_rows", threads), _ctas(how, x), arguments)
 
 
 def bind(

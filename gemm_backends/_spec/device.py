@@ -97,7 +97,7 @@ class Device:
         return speed.latency_us / 1e6 + max(arithmetic, memory, speed.serial_us / 1e6 * k / 1024)
 
     def empty_rows_factor(self, m: int) -> float:
-        """On the time of tiles of 128 rows, ours and the library's: the rows past a tensor's end are slow to fetch."""
+        """On the time of a library's tiles of 128 rows: the rows past a tensor's end are slow to fetch."""
         empty = -m % 128
         return 1 + self.costs["speed"].empty_rows * empty / max(1, m + empty)
 

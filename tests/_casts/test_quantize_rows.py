@@ -37,7 +37,7 @@ def check(hopper_kernels, monkeypatch, overlay):
     return run
 
 
-@pytest.mark.parametrize("shape", [(1, 8), (35, 136), (2, 3, 1024), (3, 1032), (2, 16384)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 8), (35, 136), (2, 3, 1024), (3, 1032), (2, 8200), (2, 32768)], ids=str)
 def test_ragged_shapes(check, scaling, shape):
     assert check(uneven(*shape, device=check.device), scaling)
 
@@ -64,7 +64,7 @@ def test_other_layouts_and_larger_sizes_go_to_triton(check, scaling):
     for other in (x[:, :260], x[:, 4:260], x[:, ::3], x.T, x.float(), x.view(4, 4, 264).transpose(0, 1)):
         assert not check(other, scaling)
     assert not check(uneven(1025, 2048, device=check.device), scaling)
-    assert check(uneven(2, 16392, device=check.device), scaling) == (scaling == "1x128")
+    assert check(uneven(2, 32776, device=check.device), scaling) == (scaling == "1x128")
 
 
 def test_a_kernel_that_cannot_be_loaded_is_left_to_triton_with_one_warning(check, scaling, monkeypatch):

@@ -117,7 +117,7 @@ def test_the_hopper_kernels(monkeypatch):
             draw.choice(quantize_rows._KINDS),
             Matrix.dense(torch.bfloat16, (2 ** draw.randint(0, 16), 8 << draw.randint(0, 13))),
         )
-        if quantize_rows.applies(how, x, device):
+        if quantize_rows.applies(how, x, device, True):
             quantize_rows.bind(how, x, x, False, torch.device("cpu"))
         if quantize_tiles.applies(how, x, [x] * 4, device):
             casts += quantize_tiles.describe(how, x, [x] * 4, None, device)[0]

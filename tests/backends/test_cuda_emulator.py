@@ -49,7 +49,7 @@ def test_a_weight_is_prepared_as_for_a_real_card(hopper_kernels):
     [
         ("prefill", "wgmma_wait(0);", "", "wgmmas under way|accumulators were overwritten"),
         ("prefill", "tma_store_wait();\n  __syncwarp();", "__syncwarp();", "row error"),
-        ("prefill", "arrive_expecting(kTiles", "arrive_expecting(16 + kTiles", r"(?s)deadlock.*16 bytes"),
+        ("prefill", "arrive_expecting(bytes", "arrive_expecting(16 + bytes", r"(?s)deadlock.*16 bytes"),
         ("decode", "if (a.split_k > 1) cluster_barrier();", "", "which has ended"),
         ("rebased", "cta_barrier();\n  shared_memory", "shared_memory", "is not initialised"),
     ],

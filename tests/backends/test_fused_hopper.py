@@ -105,6 +105,31 @@ def test_ragged_prefill_epilogues(hopper_kernels, route, tiles, recipe, columns,
     check(hopper_kernels, route, tiles, recipe, size, gate, out, sizes, gathers)
 
 
+_DENSE_GATES = [
+    ("prefill", Prefill(160, 1, 128, 3), "blockwise", 88, "silu", BF16),
+    ("rebased", Prefill(128, 2, 192, 1, 2), "mxfp8", 200, "gpt_oss", BF16),
+]
+
+
+@pytest.mark.parametrize(
+    "route, tiles, recipe, columns, gate, out",
+    some(
+        [
+            *_DENSE_GATES,
+            ("prefill", Prefill(192, 1, 128, 2), "blockwise", 384, "gelu", F32),
+            ("prefill", Prefill(128, 1, 192, 4), "rowwise", 77, "gelu_tanh", BF16),
+            ("prefill", Prefill(224, 2, 128, 1, 2), "blockwise", 256, "silu", BF16),
+            ("rebased", Prefill(128, 1, 128, 2), "mxfp8", 136, "silu", BF16),
+        ],
+        *_DENSE_GATES,
+    ),
+    ids=str,
+)
+def test_a_ragged_gate_in_the_tiles_of_dense_products(hopper_kernels, route, tiles, recipe, columns, gate, out):
+    """With split-K, the gate must meet the whole sum."""
+    check(hopper_kernels, route, tiles, recipe, (203, columns, 784), gate, out)
+
+
 def test_a_quantised_output_has_the_quantisers_bytes_and_hides_no_nan(hopper_kernels):
     a, weight = scaled((9, 272), "1x128", hopper_kernels), scaled((3, 512, 272), "128x128", hopper_kernels)
     bits(a.data)[2, 7], bias = 0x7F, randn(3, 512, device=hopper_kernels)
@@ -148,3 +173,15 @@ def test_an_empty_run_of_k_is_zeros_whatever_its_scales(hopper_kernels):
 def test_only_whole_pieces_are_gathered_in_the_kernel(k, fused):
     problem = dataclasses.replace(gb.explain(360, 80, k, "blockwise", groups=3, device="sm_90").problem, gathers=True)
     assert DESIGNS["prefill"].terms(problem)["gathers"] == fused
+
+
+@pytest.mark.parametrize("sizes", [None, [5, 0, 12]], ids=str)
+def test_ragged_huge_activations_pass_a_gate_and_a_gather(hopper_kernels, sizes):
+    """Beside a rowwise weight, whose scales the kernel applies last."""
+    leading, device = (len(sizes),) if sizes else (), hopper_kernels
+    a, weight = scaled((9, 272), "1x128", device), scaled((*leading, 48, 272), "rowwise", device)
+    a.scale.mul_(2.0**116), weight.scale.mul_(2.0**-116)
+    rows, offsets = torch.randint(9, (17,), dtype=torch.int32).to(device), ends(sizes, device) if sizes else None
+    output = Output((17, 24), F32, None, None, False, offsets, "silu", None, rows)
+    result = run("prefill", Prefill(128, 1), a, weight, output)
+    assert_fused(result, *expected(a, weight, None, "silu", offsets, rows), None)

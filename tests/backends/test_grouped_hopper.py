@@ -30,6 +30,7 @@ def check(route, tiles, a, weights, sizes, dtype=BF16):
     kernel(a.data, a.scale, held.data, held.scale, None, out, offsets=offsets, **held.named)
     assert_grouped(out, a, weights, offsets)
     assert is_intact()
+    return out
 
 
 @pytest.mark.parametrize(
@@ -89,6 +90,13 @@ def test_ragged_rows_are_guarded_by_their_own_weight(hopper_kernels, rows):
     prepared = gb.prepare(weights)
     assert prepared._prepared.holding == "rebased"
     check("rebased", prefill_tiles.Tiles(128, 1), a, prepared, sizes)
+
+
+def test_huge_scales_past_a_group_leave_its_bits_alone(hopper_kernels):
+    a, weights = stacked_pair(40, 2, 72, 272, ("1x128", "rowwise"), hopper_kernels)
+    before = check("prefill", prefill_tiles.Tiles(128, 1), a, weights, [5, 4], F32)
+    a.scale[9:] = 1e30
+    assert torch.equal(check("prefill", prefill_tiles.Tiles(128, 1), a, weights, [5, 4], F32), before)
 
 
 def test_a_rebased_stack_reads_back_exactly_within_its_memory(hopper_kernels):

@@ -9,7 +9,6 @@ from support.oracle import E4M3, E8M0, assert_product, values
 
 import gemm_backends as gb
 from gemm_backends._runtime import launches, probe
-from gemm_backends.backends._hopper import prefill
 from gemm_backends.backends._hopper import rebase as cuda_passes
 
 PROMISED = 2e-3
@@ -39,7 +38,7 @@ def on_hopper(a, w):
         return scratch[start : start + rows * row_bytes].view(rows, row_bytes).view(dtype)
 
     return (
-        scratch[at.flags :].repeat_interleave(prefill.FLAG_ROWS)[:m].bool(),
+        scratch[at.flags :][:m].bool(),
         gb.ScaledTensor(part(at.x, m, k, E4M3), part(at.shared_scales, m, k // 32, torch.float32), "1x128"),
         gb.ScaledTensor(part(at.weight, n, k, E4M3), part(at.tops, n, 1, E8M0), "rowwise"),
     )

@@ -212,14 +212,22 @@ def test_the_prefill_kernel_compiles_with_its_wgmmas_overlapped(kernel_cache, ne
     def problem(recipe, **options):
         return gb.explain(512, 512, 512, recipe, device="sm_90", backend="hopper", **options).problem
 
+    tiles = prefill_tiles.Tiles(columns, cluster)
     added = problem(("1x128", "1x128"), a_dtype=E5M2, out_dtype=F32).with_epilogue(accumulate=True)
-    whole = (problem("rowwise"), problem("blockwise"), added, problem("blockwise", groups=4))
+    whole = (
+        problem("rowwise"),
+        problem("blockwise"),
+        problem(("1x128", "rowwise")),
+        added,
+        problem("blockwise", groups=4),
+    )
     rebased = (problem("mxfp8"), problem("mxfp8", groups=4, prepared=True), refillable(problem("mxfp8", prepared=True)))
     for route, each in (*(("prefill", each) for each in whole), *(("rebased", each) for each in rebased)):
-        code = disassembled(launches_of(route, each, prefill_tiles.Tiles(columns, cluster))[-1], kernel_cache, need)
+        code = disassembled(launches_of(route, each, tiles)[-1], kernel_cache, need)
         between_waits = [run.count("GMMA.") for run in code.split("gsb0, 0x0")[:-1]]
-        # Flagged rows wait for each wgmma by design: 4 steps of K in 2 halves.
-        assert set(between_waits) - {1} == {4} and between_waits.count(1) == 8 * (route == "rebased")
+        # Flagged rows wait for each wgmma by design: 4 steps of K in each piece.
+        pieces = columns // tiles.width(each) if tiles.is_stacked(each) else 2
+        assert set(between_waits) - {1} == {4} and between_waits.count(1) == 4 * pieces * (route == "rebased")
         assert sum(between_waits) == code.count("GMMA.")
         assert "STL" not in code or each is added, "registers spill"
 
@@ -233,6 +241,25 @@ def test_the_packed_kernel_compiles_with_its_wgmmas_overlapped(kernel_cache, nee
     code = disassembled(launches_of(route, problem, packed_tiles.Tiles(*shape, 1))[-1], kernel_cache, need)
     assert code.count("GMMA.") == 4 * code.count("gsb0, 0x0") and not re.search(r"LDG\S*CONSTANT", code)
     assert "LDL" not in code[code.index("GMMA.") : code.rindex("GMMA.")], "registers spill in the mainloop"
+
+
+@pytest.mark.parametrize("shape", [(128, 64, 1), (128, 176, 2), (192, 128, 1), (64, 128, 1)], ids=str)
+def test_dense_prefill_tiles_keep_their_registers_and_read_nothing_early(kernel_cache, need, thorough, shape):
+    """They wait for the kernel in front only once they have found their tile, and the emulator cannot see that."""
+    need(importlib.util.find_spec("triton"), "Triton, for its nvdisasm")
+    from support.machine_code import loop_spills
+
+    rows, columns, cluster = shape
+    thorough(rows == 64 or cluster == 2)
+    for route, recipe in (("prefill", "rowwise"), ("prefill", "blockwise"), ("rebased", "mxfp8")):
+        problem = gb.explain(512, 512, 512, recipe, device="sm_90", backend="hopper", prepared=True).problem
+        tiles = prefill_tiles.Tiles(columns, cluster, rows)
+        code = disassembled(launches_of(route, problem, tiles)[-1], kernel_cache, need)
+        assert {run.count("GMMA.") for run in code.split("gsb0, 0x0")[:-1]} <= {1, 4} and not loop_spills(code)
+        before, *roles = re.split(r"USETMAXREG", code)
+        for part in (before, *(role.split("ACQBULK")[0] for role in roles)):
+            assert not re.search(r"\bLDG|UTMALDG", part)
+        assert len(roles) == 2 and not re.search(r"LDG\S*CONSTANT", code)
 
 
 def test_grouped_kernels_read_no_offset_before_the_kernel_in_front_has_ended(kernel_cache, need):
@@ -293,7 +320,7 @@ def test_each_header_compiles_alone(kernel_cache):
         cuda_emulator.check_syntax(alone)
 
 
-@pytest.mark.parametrize("block, k, dtype", [((1, 128), 256, F16), ((1, -1), 1024, BF16), ((1, -1), 16384, BF16)])
+@pytest.mark.parametrize("block, k, dtype", [((1, 128), 256, F16), ((1, -1), 1024, BF16), ((1, -1), 32768, BF16)])
 def test_the_quantiser_reads_nothing_before_the_kernel_in_front_has_ended(kernel_cache, need, block, k, dtype):
     x, scales = Matrix.dense(dtype, (4, k)), Matrix.dense(F32, (4, k // 128))
     launch = quantize_rows.launch(Quantisation(block, E4M3, F32), x, scales, False)

@@ -1,24 +1,24 @@
 """The `hopper` backend's prefill kernel in each of its shapes, alone and after re-basing."""
 
 import dataclasses
+import itertools
 
 import pytest
 import torch
 from support.chains import assert_chain_repeats
-from support.operands import bits, framed, pair, randn, rebuilt, relaid
+from support.hopper import some
+from support.operands import bits, framed, pair, poison, randn, rebuilt, relaid
 from support.oracle import E4M3, E5M2, E8M0, assert_product, assert_same, quantise
 
 import gemm_backends as gb
 from gemm_backends._engine.matrices import weight_storage
 from gemm_backends._runtime import probe
-from gemm_backends.backends._hopper import prefill_tiles
+from gemm_backends.backends._hopper.backend import HopperBackend, _tiles
 from gemm_backends.backends._hopper.designs import DESIGNS
-from gemm_backends.backends._hopper.prefill_tiles import Tiles
+from gemm_backends.backends._hopper.prefill_tiles import COLUMNS, FURTHER_SHAPES, Tiles
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 KINDS = {"rowwise": "rowwise", "blockwise": "blockwise", "1x128": ("1x128", "1x128"), "mxfp8": "mxfp8"}
-
-pytestmark = pytest.mark.gpu
 
 
 def run_tiles(route, tiles, a, w, out, bias=None, accumulate=False):
@@ -31,18 +31,66 @@ def run_tiles(route, tiles, a, w, out, bias=None, accumulate=False):
     return out
 
 
-@pytest.mark.parametrize("columns", prefill_tiles.COLUMNS)
-@pytest.mark.parametrize("kind", KINDS)
-def test_ragged_edges_of_every_tile(hopper, columns, kind):
+@pytest.mark.parametrize(
+    "shape, kind",
+    some(
+        itertools.product([*((128, columns) for columns in COLUMNS), *FURTHER_SHAPES], KINDS),
+        ((64, 128), "blockwise"),
+        ((128, 144), "blockwise"),
+        ((192, 80), "rowwise"),
+        ((192, 112), "1x128"),
+    ),
+    ids=str,
+)
+def test_ragged_edges_of_every_tile(hopper_kernels, shape, kind):
     """Three tiles down, so that half of a cluster has no rows. One K laps the ring of stages, and one does not."""
-    for cluster, k, extra, dtype in ((2, 1168, 8, BF16), (1, 144, 13, F32)):
-        m, n = 259, 2 * columns + extra
-        a, w = pair(m, n, k, KINDS[kind], hopper)
-        bias, (out, is_intact) = randn(n, device=hopper), framed(m, n, dtype, hopper)
-        assert_product(run_tiles("prefill", Tiles(columns, cluster), a, w, out, bias), a, w.T, bias)
+    rows, columns = shape
+    for cluster, across, k, extra, dtype in ((2, 1, 1168, 8, BF16), (2, 2, 656, 8, BF16), (1, 1, 144, 13, F32)):
+        m, n = 2 * rows + 3, 2 * columns + extra
+        a, w = pair(m, n, k, KINDS[kind], hopper_kernels)
+        bias, (out, is_intact) = randn(n, device=hopper_kernels), framed(m, n, dtype, hopper_kernels)
+        assert_product(run_tiles("prefill", Tiles(columns, cluster, rows, 1, across), a, w, out, bias), a, w.T, bias)
         assert is_intact()
 
 
+@pytest.mark.parametrize(
+    "shape, kind",
+    some(
+        itertools.product([(64, 128), (128, 64), (128, 176), (192, 128)], KINDS),
+        ((128, 64), "blockwise"),
+        ((192, 128), "mxfp8"),
+    ),
+    ids=str,
+)
+def test_ragged_splits_of_k(hopper_kernels, shape, kind):
+    """The bias is added once. A block of the activations spans two stages, and so the end of some splits."""
+    (rows, columns), scalings = shape, ((1, 256), "128x128") if kind == "blockwise" else KINDS[kind]
+    for split_k, k in ((2, 2704), (3, 784), (4, 400)):
+        m, n = rows + 35, columns + 24
+        a, w = pair(m, n, k, scalings, hopper_kernels)
+        bias, (out, is_intact) = randn(n, device=hopper_kernels), framed(m, n, BF16, hopper_kernels)
+        assert_product(run_tiles("prefill", Tiles(columns, 1, rows, split_k), a, w, out, bias), a, w.T, bias)
+        assert is_intact()
+
+
+@pytest.mark.parametrize(
+    "tiles", some([Tiles(256, 2), Tiles(96, 1, 192, 2)], Tiles(256, 2), Tiles(96, 1, 192, 2)), ids=str
+)
+@pytest.mark.parametrize("dtypes", some([(E4M3, E4M3), (E5M2, E5M2)], (E4M3, E4M3)), ids=str)
+def test_ragged_huge_activations_meet_a_tiny_rowwise_weight(hopper_kernels, tiles, dtypes):
+    """Row 5's only huge block meets zeros, so that its result is all from blocks 2^200 times smaller."""
+    a, w = pair(40, 136, 400, ("1x128", "rowwise"), hopper_kernels, dtypes)
+    a.scale[3] *= 2.0**120
+    a.scale[5] *= 2.0**-80
+    a.scale[5, 1], bits(w.data)[:, 128:256] = 2.0**119, 0
+    w.scale.mul_(2.0**-12)
+    bias = randn(136, device=hopper_kernels) * 2.0**-100
+    out = run_tiles("prefill", tiles, a, w, framed(40, 136, F32, hopper_kernels)[0], bias)
+    assert out.isfinite().all()
+    assert_product(out, a, w.T, bias)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
 @pytest.mark.parametrize("accumulate", [False, True])
 def test_ragged_outputs_of_every_type(hopper, dtype, accumulate):
@@ -53,6 +101,7 @@ def test_ragged_outputs_of_every_type(hopper, dtype, accumulate):
         assert_product(out, a, w.T, before if accumulate else None)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "blocks", [((128, 128), (1, 128)), ((1, 256), (-1, -1)), ((-1, -1), (32, 128)), ((4, 64), (128, 96))], ids=str
 )
@@ -62,12 +111,27 @@ def test_ragged_blocks_of_other_sizes(hopper, blocks):
     assert_product(run_tiles("prefill", Tiles(192, 2), a, w, framed(140, 600, BF16, hopper)[0]), a, w.T)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("height, columns", [(100, 160), (28, 224), (24, 192), (56, 224), (40, 160)])
 def test_weight_blocks_whose_height_is_no_power_of_two(hopper, height, columns):
     a, w = pair(20, 600, 384, ("1x128", (height, 128)), hopper)
     assert_product(run_tiles("prefill", Tiles(columns, 1), a, w, framed(20, 600, BF16, hopper)[0]), a, w.T)
 
 
+def test_a_tuned_choice_of_columns_and_cluster_names_the_tile_of_128_rows(hopper_kernels):
+    """As in the tuning files of release 0.1.0."""
+    a, w = pair(140, 136, 144, "rowwise", hopper_kernels)
+    out, backend = poison((140, 136), torch.empty(0, device=hopper_kernels)), HopperBackend()
+    problem, description = gb.explain_matmul(a, w.T, out=out, backend="hopper").adapted, probe.describe(out.device)
+    route = next(route for route in backend.routes(problem, description) if route.name == "prefill")
+    for columns, cluster in itertools.product((256, 224, 192, 160, 128), (1, 2)):
+        tuned = dataclasses.replace(route, choice=(columns, cluster))
+        assert _tiles(tuned, problem, description) == (columns, cluster, 128, 1, 1)
+    backend.bind(tuned, problem, description, out.device)(a.data, a.scale, w.data, w.scale, None, out)
+    assert_product(out, a, w.T)
+
+
+@pytest.mark.gpu
 def test_tiles_are_dealt_out_once_across_several_stripes(hopper):
     a, w = pair(4500, 300, 128, "rowwise", hopper)
     for cluster in (1, 2):
@@ -83,18 +147,35 @@ def with_harmed_rows(m, n, k, rows, device):
     return a, w
 
 
-@pytest.mark.parametrize("tiles", [Tiles(256, 2), Tiles(224, 1), Tiles(160, 2)], ids=str)
-@pytest.mark.parametrize("rows", [[], [0], [127, 256], [640, 642]], ids=str)
-def test_ragged_rows_are_each_computed_once_whichever_are_flagged(hopper, tiles, rows):
-    a, w = with_harmed_rows(643, 264, 400, rows, hopper)
-    prepared, before = gb.prepare(w), randn(643, 264, device=hopper)
+@pytest.mark.parametrize(
+    "tiles",
+    some(
+        [
+            Tiles(256, 2),
+            Tiles(224, 1),
+            Tiles(160, 2),
+            Tiles(128, 1, 64),
+            Tiles(128, 2, 192),
+            Tiles(96, 1, 192, 3),
+            Tiles(128, 2, 128, 1, 2),
+        ],
+        Tiles(96, 1, 192, 3),
+        Tiles(128, 2, 128, 1, 2),
+    ),
+    ids=str,
+)
+@pytest.mark.parametrize("rows", some([[], [0], [127, 256], [640, 642]], [127, 256]), ids=str)
+def test_ragged_rows_are_each_computed_once_whichever_are_flagged(hopper_kernels, tiles, rows):
+    a, w = with_harmed_rows(643, 264, 400, rows, hopper_kernels)
+    prepared, before = gb.prepare(w), randn(643, 264, device=hopper_kernels)
     assert prepared._prepared.holding == "rebased"
     assert_product(run_tiles("rebased", tiles, a, prepared, before.clone(), accumulate=True), a, w.T, before)
-    out, is_intact = framed(643, 264, BF16, hopper)
+    out, is_intact = framed(643, 264, BF16, hopper_kernels)
     assert_product(run_tiles("rebased", tiles, a, w, out), a, w.T)
     assert is_intact()
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
 @pytest.mark.parametrize("k", [144, 4368])
 def test_ragged_wide_input_is_quantised_as_quantize_would(hopper, prefer, dtype, k):
@@ -116,6 +197,7 @@ def test_ragged_wide_input_is_quantised_as_quantize_would(hopper, prefer, dtype,
     assert_same(gb.linear(x, w, **options), apart)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("harmed", [False, True])
 def test_a_chain_of_rebased_layers_gives_the_same_bits_every_time(hopper, prefer, harmed):
     """Each kernel may start before the one that writes its input, or still reads its scratch memory, has ended."""
@@ -128,6 +210,7 @@ def test_a_chain_of_rebased_layers_gives_the_same_bits_every_time(hopper, prefer
     assert_chain_repeats(lambda x: gb.linear(x, weight, bias, activations="mxfp8", backend="hopper"), start)
 
 
+@pytest.mark.gpu
 def test_a_graph_follows_flags_that_change_between_replays(hopper, prefer):
     prefer("rebased")
     a, w = with_harmed_rows(700, 520, 512, [], hopper)

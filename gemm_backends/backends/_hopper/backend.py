@@ -97,7 +97,8 @@ def _tiles(route: Route, problem: Problem, device: Device) -> tuple[int, ...]:
     if (found := _chosen.entries.get(key := (route.name, route.choice, planned, device))) is not None:
         return found
     for _, tiles in DESIGNS[route.name].ranked(planned, device):
-        if route.choice in ((), tiles):
+        # A tuning file may hold a choice without the fields that have defaults.
+        if not route.choice or tiles in (route.choice, (*route.choice, *tiles._field_defaults.values())):
             return _chosen.put(key, tiles)
     raise UnsupportedError(f"it has no tiles {route.choice} for this size")
 

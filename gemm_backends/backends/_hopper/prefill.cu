@@ -1,7 +1,8 @@
 // out[m, n] = gain x[m, k] w[n, k]^T + bias, for many rows of x: the time is that of the tensor cores.
 //
 // One CTA stays on each SM and works through tiles of the output. A producer warpgroup keeps a ring of stages full,
-// across the ends of tiles, and two consumers multiply. A finished tile leaves by TMA while the next one is under way.
+// across the ends of tiles, and two or three consumers multiply. A finished tile leaves by TMA while the next one is
+// under way. With too few tiles for the SMs, a cluster takes each, and SPLITS K.
 //
 // After re-basing there are two PARTS, each with scales of its own: the M-tiles that have no flag, and then any
 // that have one. See rebase_tokens.cu. They share a launch, since a second would cost every call its host time.
@@ -15,24 +16,13 @@ using First = Part<0>;
 using Second = Part<1>;
 constexpr int kPrefetched = 3;  // stages of the weight asked of the L2 cache while the kernel in front ends
 
-inline __device__ bool has_any_flag(const Arguments& a) {
-  const int sixteens = a.flag_count() / 16, last = 16 * sixteens + threadIdx.x;
-  u32 found = last < a.flag_count() ? __ldcg(a.flags + last) : 0;
-#pragma unroll 4
-  for (int i = threadIdx.x; i < sixteens; i += kThreads) {
-    const uint4 some = __ldcg(reinterpret_cast<const uint4*>(a.flags) + i);
-    found |= some.x | some.y | some.z | some.w;
-  }
-  return uniform(__syncthreads_or(found));  // or the loops that depend on it lose the warp's own registers, and spill
-}
-
 #if PARTS > 1
 static_assert(First::kRegisters == Second::kRegisters, "registers are dealt out once");
-static_assert(sizeof(Shared<Second>::tiles) <= sizeof(Shared<First>::tiles), "or TMA loads would need a proxy fence");
 
 // For every thread of the cluster, once it is through with the first part. The two layouts share their memory.
 inline __device__ Shared<Second>& change_parts() {
   Shared<Second>& shared = shared_memory<Shared<Second>>();
+  async_proxy_fence();
   cta_barrier();
   shared_memory<Shared<First>>().retire();
   __syncwarp();
@@ -48,33 +38,35 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) prefill(const __grid_c
   const int producer = uniform(threadIdx.x / 32) - kConsumers / 32;
   shared.set_up();
   if (producer == 0) {
-    if (elected()) prefetch(a.x), prefetch(a.x_map(true)), prefetch(a.w[0]);
+    if (elected()) prefetch(a.x[0]), prefetch(a.x[1]), prefetch(a.w[0]), prefetch(a.w[1]);
     // An expert layer's offsets are still being written in front of its gated GEMM, and are final in front of the next.
-    TileScheduler<First> first(a, false);
-    if (!GROUPED_K && !(GROUPED && GATE) && first.next<true>() && !first.is_tail() && elected()) {
+    TileScheduler<First> first(a);
+    if (!GROUPED_K && !(GROUPED && GATE) && first.advance<true>() && !first.is_tail() && elected()) {
       const int row = a.stack.first_row(first.weight()), own = first.abreast ? 0 : blockIdx.x % CLUSTER * kShare;
-      for (int stage = 0; stage < min(a.stages(), kPrefetched); ++stage)
-        prefetch(a.w[0], row + first.weight_row(own), stage * kStageK);
+      // The weight's first stages come to the L2 cache while the kernel in front ends.
+      for (int stage = first.first_stage; stage < min(first.end_stage, first.first_stage + kPrefetched); ++stage) {
+#pragma unroll
+        for (int box = 0; box < kShare; box += kWeightBox)
+          prefetch(a.w[0], row + first.weight_row(own + box), stage * kStageK);
+      }
     }
   }
   __syncthreads();
   if (CLUSTER > 1) cluster_barrier();
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  if (!kWaitsLate) wait_for_previous_kernel(), let_next_kernel_start();
   if (GROUPED && refuse_bad_offsets<kThreads>(a)) return;
 
-  const bool any_flag = PARTS > 1 && has_any_flag(a);
   if (producer < 0) {
     grow_registers<First::kRegisters>();
-    consume<First>(a, {a, any_flag}, shared);
+    consume<First>(a, TileScheduler<First>(a), shared);
 #if PARTS > 1
-    if (any_flag) consume<Second>(a, {a, true}, change_parts());
+    if (shared.has_any_flag()) consume<Second>(a, TileScheduler<Second>(a), change_parts());
 #endif
   } else {
-    shrink_registers<3 * 168 - 2 * First::kRegisters>();
-    produce<First>(a, {a, any_flag}, shared);
+    shrink_registers<First::kProducerRegisters>();
+    produce<First>(a, TileScheduler<First>(a), shared);
 #if PARTS > 1
-    if (any_flag) produce<Second>(a, {a, true}, change_parts());
+    if (shared.has_any_flag()) produce<Second>(a, TileScheduler<Second>(a), change_parts());
 #endif
   }
 }

@@ -12,12 +12,11 @@ from gemm_backends._spec.device import Device
 from gemm_backends._spec.problem import Problem
 from gemm_backends.backends._hopper import source
 from gemm_backends.backends._hopper.decode_tiles import STAGE_K, halves, scale_step
-from gemm_backends.backends._hopper.prefill_tiles import ROWS, Rows, Tiles, is_aligned, stores_by_tma
+from gemm_backends.backends._hopper.prefill_tiles import Rows, Tiles, is_aligned, stores_by_tma
 
-FLAG_ROWS = 2
-_THREADS, _SHARED_BYTES = 384, 227 * 1024
+_SHARED_BYTES = 227 * 1024
 _BOX_ROWS, _FEW_ROWS = 16, 32
-_BOXES_BYTES, _EPILOGUE_BYTES = 8 * _BOX_ROWS * 128, 2592  # in the kernel's `Shared`, with their barriers
+_EPILOGUE_BYTES = 3136  # in the kernel's `Shared`, with their barriers
 
 
 def _step(problem: Problem) -> int:
@@ -28,10 +27,11 @@ def _step(problem: Problem) -> int:
 
 def _part_constants(problem: Problem, tiles: Tiles, rows: Rows) -> dict[str, int]:
     step, span = _step(problem), tiles.span(problem, rows)
-    scale_bytes = 4 * STAGE_K // step * (ROWS + (tiles.columns if span == 1 else 16))
-    room = _SHARED_BYTES - _BOXES_BYTES * stores_by_tma(problem) - _EPILOGUE_BYTES
+    scale_bytes = 4 * STAGE_K // step * (tiles.rows + (tiles.columns if span == 1 else 16))
+    boxes_bytes = 4 * tiles.warpgroups(problem) * _BOX_ROWS * 128 * stores_by_tma(problem)
+    room = _SHARED_BYTES - boxes_bytes - _EPILOGUE_BYTES
     constants = {
-        "STAGES": room // (STAGE_K * (ROWS + tiles.columns) + scale_bytes + 16),
+        "STAGES": room // (STAGE_K * (tiles.rows + tiles.columns) + scale_bytes + 16),
         "ROWS": rows,
         "ALONG_K": scale_step(problem) != WHOLE,
         "SCALE_STEP": step,
@@ -51,7 +51,7 @@ def _function(parts: Mapping[Rows, Problem], tiles: Tiles) -> Function:
     M never changes it, and N only through the output's alignment or a single block of weight rows.
     """
     problem = next(iter(parts.values()))
-    out_format = problem.epilogue.out_format
+    out_format, threads = problem.epilogue.out_format, 128 * (tiles.warpgroups(problem) + 1)
     constants = {
         **source.gemm_macros(problem),
         "GROUPED_K": problem.kind == "grouped_k",
@@ -59,11 +59,16 @@ def _function(parts: Mapping[Rows, Problem], tiles: Tiles) -> Function:
         "OUT_BLOCK": out_format.block[1] if out_format else 0,
         "E5M2": False,
         "PARTS": len(parts),
-        "WIDTH": tiles.width,
+        "X_E5M2": problem.a.data.dtype == torch.float8_e5m2,
+        "W_E5M2": problem.b.data.dtype == torch.float8_e5m2,
+        "TILE_ROWS": tiles.rows,
+        "TILE_COLUMNS": tiles.columns,
+        "STACKED": tiles.is_stacked(problem),
+        "WIDTH": tiles.width(problem),
+        "SPLITS": tiles.can_split(problem),
+        "ABREAST": tiles.across > 1,
         "CLUSTER": tiles.cluster,
         "SHARED_BYTES": _SHARED_BYTES,
-        "FEW_ROWS": _FEW_ROWS,
-        "FLAG_ROWS": FLAG_ROWS,
         "OUT_TYPE": 0 if out_format else cuda_source.WIDE_TYPES.index(problem.out.dtype),
         "TMA_STORE": stores_by_tma(problem),
         "IN_PAIRS": is_aligned(problem.out) and problem.out.dtype == torch.float32,
@@ -71,9 +76,9 @@ def _function(parts: Mapping[Rows, Problem], tiles: Tiles) -> Function:
     }
     of_parts = [_part_constants(part, tiles, rows) for rows, part in parts.items()]
     lists = {name: ", ".join(str(int(part[name])) for part in of_parts) for name in of_parts[0]}
-    wgmma = source.wgmma(tiles.width, problem.a.data.dtype, problem.b.data.dtype, in_registers=False)
+    wgmma = source.wgmma(tiles.width(problem), problem.a.data.dtype, problem.b.data.dtype, in_registers=False)
     code = source.of("prefill.cu", {**constants, **lists, "WGMMA_FUNCTIONS": wgmma})
-    return Function(code, "prefill", _THREADS, _SHARED_BYTES)
+    return Function(code, "prefill", threads, _SHARED_BYTES)
 
 
 def launch(
@@ -81,30 +86,37 @@ def launch(
 ) -> Launch:
     """`at` has each part's places. The operands' addresses and row strides must be multiples of 16 bytes."""
     problems = list(parts.values())
-    problem, box_rows = problems[0], tiles.columns // max(tiles.cluster, halves(problems[0]))
+    problem, box_rows = problems[0], tiles.columns // max(tiles.down, halves(problems[0]))
     out_map = source.tensor_map(at[0].out, problem.out, (problem.m, problem.n // halves(problem)), _BOX_ROWS)
-    x, out, out_scale = problem.a.data, problem.out, problem.epilogue.out_scale
-    x_map = source.tensor_map(at[0].a, x, (x.shape[0] if problem.gathers else problem.m, problem.k), ROWS)
+    x, w, out, out_scale = problem.a.data, problem.b.data, problem.out, problem.epilogue.out_scale
+    x_map = source.tensor_map(
+        at[0].a, x, (x.shape[0] if problem.gathers else problem.m, problem.k), tiles.rows // tiles.across
+    )
+    few_rows = _FEW_ROWS if problem.kind == "grouped" else (problem.m - 1) % x_map.box_rows + 1
+    w_maps = [
+        source.tensor_map(own.b, part.b.data, (part.b.data.shape[0], part.k), box_rows)
+        for part, own in zip(problems, at, strict=True)
+    ]
     arguments: Struct = {
-        "x": x_map,
-        **({"few_x": x_map._replace(box_rows=_FEW_ROWS)} if problem.kind == "grouped" else {}),
-        "w": [
-            source.tensor_map(own.b, part.b.data, (part.b.data.shape[0], part.k), box_rows)
-            for part, own in zip(problems, at, strict=True)
-        ],
+        "x": [x_map, x_map._replace(box_rows=few_rows)],
+        "w": [own._replace(box_rows=rows) for own in w_maps for rows in (box_rows, (problem.n - 1) % box_rows + 1)],
         **({"out_map": out_map} if stores_by_tma(problem) else {}),
         "x_scale": [own.a_scale for own in at],
         "w_scale": [own.b_scale for own in at],
         "x_scales": [source.scales_struct(part.a, _step(part)) for part in problems],
         "w_scales": [source.scales_struct(part.b, _step(part)) for part in problems],
         **source.gemm_members(problem),
+        "few_rows": few_rows,
+        "split_k": tiles.split_k,
         "flags": flags,
         "out_group_stride": I64(out.group_stride),
-        "gathered": {"data": at[0].a, "rows": at[0].rows, "stride": x.strides[0] * problem.gathers},
+        "codes": {"x": at[0].a, "w": at[0].b, "x_stride": I64(x.strides[0]), "w_stride": I64(w.strides[0])},
+        "rows": at[0].rows,
         "out_scale": {
             "data": at[0].out_scale,
             "row_stride": I64(out_scale.strides[0] if out_scale else 0),
             "column_stride": I64(out_scale.strides[1] if out_scale else 0),
         },
     }
-    return Launch(_function(parts, tiles), tiles.clusters(problem, device) * tiles.cluster, arguments, tiles.cluster)
+    cluster = tiles.cluster * tiles.split_k
+    return Launch(_function(parts, tiles), tiles.clusters(problem, device) * cluster, arguments, cluster)

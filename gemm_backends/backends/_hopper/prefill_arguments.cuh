@@ -5,14 +5,28 @@
 #include "groups.cuh"
 #include "scales.cuh"
 
-constexpr int kRows = 128, kColumns = 2 * WIDTH;  // of a tile's accumulators
-constexpr int kConsumers = 256, kProducers = 128, kThreads = kConsumers + kProducers;
+constexpr int kRows = TILE_ROWS, kColumns = TILE_COLUMNS;  // of a tile's accumulators
+// The consumer warpgroups are STACKED, each with 64 rows, or two lie side by side, each with all the rows. A
+// warpgroup's share is in pieces of 64 rows by WIDTH columns, which lie the other way.
+constexpr int kWarpgroups = STACKED ? kRows / 64 : 2, kPieces = STACKED ? kColumns / WIDTH : kRows / 64;
+constexpr int kAcc = WIDTH / 2;  // of a piece, in each thread
+constexpr int kConsumers = 128 * kWarpgroups, kProducers = 128, kThreads = kConsumers + kProducers;
+constexpr int kRowsEach = (kRows - 1) / kProducers + 1;  // of a producer thread
 constexpr int kStageK = 128;
 constexpr int kXTile = kRows * kStageK, kTiles = kXTile + kColumns * kStageK;
-constexpr int kShare = kColumns / CLUSTER;  // of the weight, which a CTA loads for its whole cluster
-constexpr int kWeightBox = GATE ? WIDTH : kShare;
+// A cluster's CTAs lie one above the other, and each loads a share of the weight for all. If ABREAST, it is of x.
+constexpr int kDown = ABREAST ? 1 : CLUSTER, kAcross = CLUSTER / kDown;
+constexpr int kXBox = kRows / kAcross, kShare = kColumns / kDown, kWeightBox = GATE ? kColumns / 2 : kShare;
 constexpr int kBoxBytes = 16 * 128;           // a warp's rows, on their way out
 constexpr int kOutBytes = OUT_BLOCK ? 1 : 2;  // of an element that leaves in a box
+// Rows outside a tensor are slow for TMA, so the last box of each operand is cut to fit.
+constexpr bool kCutsWeight = !GROUPED && !GROUPED_K && !GATE;
+// Unless its tiles depend on what the kernel in front writes, a CTA finds its first before it waits for that.
+constexpr bool kWaitsLate = !GROUPED && !GROUPED_K && !GATHERS;
+
+static_assert(!GATE || STACKED, "a thread must have each gate beside its up value");
+static_assert(!(GROUPED || GROUPED_K || GATHERS) || (kRows == 128 && !SPLITS && !ABREAST));
+static_assert(!SPLITS || CLUSTER == 1, "a cluster either splits K or multicasts");
 
 enum Rows { kAll, kUnflagged, kFlagged };
 
@@ -36,16 +50,18 @@ struct Part {
   // float32 scales and gathered rows are copied to shared memory, and E8M0 scales converted and stored.
   static constexpr bool kCopies = GATHERS || (kAlongK && (!kXE8m0 || (kSpan && !kWE8m0)));
   static constexpr bool kStoresScales = kAlongK && (kXE8m0 || (kSpan && kWE8m0));
-  // Of a consumer thread. A producer has the rest, and needs more for four scales a stage.
-  static constexpr int kRegisters = kSpan == 1 && kSteps == 1 && !GATHERS ? 240 : 232;
+  // The activations' scales meet the accumulators long before the weight's, which may be what keeps them in range.
+  static constexpr bool kMayOverflow = kAlongK && !kSpan && kTakes == kAll;
+  // Of a thread. A producer has what the consumers leave, and needs more for four scales a stage.
+  static constexpr int kRegisters = kWarpgroups == 3                        ? (WIDTH > 112 ? 160 : 152)
+                                    : kSpan == 1 && kSteps == 1 && !GATHERS ? 240
+                                                                            : 232;
+  static constexpr int kProducerRegisters = (kWarpgroups == 3 ? 512 : 504) - kWarpgroups * kRegisters;
 };
 
 struct Arguments {
-  TensorMap x;
-#if GROUPED
-  TensorMap few_x;  // in boxes of FEW_ROWS
-#endif
-  TensorMap w[PARTS];
+  // Each map is followed by one with shorter boxes: for x of `few_rows`, and for a weight of the rows that N ends with.
+  TensorMap x[2], w[2 * PARTS];
 #if TMA_STORE
   TensorMap out_map;
 #endif
@@ -57,29 +73,24 @@ struct Arguments {
   i64 out_m_stride, out_n_stride, bias_stride, bias_group_stride;
   int bias_type;
   float gain;
-  int m, n, k;
-  const u8* flags;       // one for every FLAG_ROWS rows
+  int m, n, k, few_rows, split_k;
+  const u8* flags;       // one for each row
   i64 out_group_stride;  // if GROUPED_K: from one matrix of the output to the next
   struct {
-    const u8* data;
-    const int* rows;
-    int stride;
-  } gathered;
+    const u8 *x, *w;
+    i64 x_stride, w_stride;
+  } codes;
+  const int* rows;  // of x, if GATHERS
   struct {
     void* data;  // float32 if OUT_BLOCK is 128, and E8M0 if it is 32
     i64 row_stride, column_stride;
   } out_scale;
 
-#if GROUPED
-  __device__ const TensorMap& x_map(bool few) const { return few ? few_x : x; }
-#else
-  __device__ const TensorMap& x_map(bool) const { return x; }
-#endif
+  __device__ int splits() const { return SPLITS ? split_k : 1; }
   __device__ int stages() const { return (k - 1) / kStageK + 1; }
-  __device__ int flag_count() const { return (m - 1) / FLAG_ROWS + 1; }
   __device__ int out_columns() const { return n / kHalves; }
   __device__ bool has_bias() const { return (!GROUPED || GROUP_BIAS) && bias; }
-  __device__ int x_row(int row) const { return GATHERS ? gathered.rows[min(row, m - 1)] : min(row, m - 1); }
+  __device__ int x_row(int row) const { return GATHERS ? rows[min(row, m - 1)] : min(row, m - 1); }
 
   // `bits` are a float32's or a byte.
   __device__ void write_scale(int row, int column, u32 bits) const {

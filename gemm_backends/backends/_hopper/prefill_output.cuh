@@ -1,20 +1,21 @@
-// How a tile of the prefill kernel reaches the output. After a GATE only its first half is left.
+// How a tile of the prefill kernel reaches the output. After a GATE only a thread's first kOutAcc are left.
 #pragma once
 
 #include "codes.cuh"
 #include "prefill_mainloop.cuh"
 
-constexpr int kOutHalves = 2 / kHalves;
+constexpr int kOutPieces = GATE ? 1 : kPieces, kOutWidth = GATE ? kColumns / 2 : WIDTH, kOutAcc = kOutWidth / 2;
+static_assert(GATE || !STACKED || kPieces == 1, "the pieces that are written lie one above the other");
 
 #if TMA_STORE
 // TMA would not stop at the end of a group, so a warp copies such a box itself.
 inline __device__ void copy_box(const Arguments& a, const u8* staged, i64 row_index, int rows, int column) {
-  const int piece = threadIdx.x % 8, own = column + 16 / kOutBytes * piece;
+  const int place = threadIdx.x % 8, own = column + 16 / kOutBytes * place;
   u8* const first = static_cast<u8*>(a.out) + (row_index + own) * kOutBytes;
 #pragma unroll 1
   for (int i = threadIdx.x % 32 / 8; i < rows && own < a.out_columns(); i += 4) {
     *reinterpret_cast<uint4*>(first + i * a.out_m_stride * kOutBytes) =
-        reinterpret_cast<const uint4*>(staged)[8 * i + (piece ^ i % 8)];
+        reinterpret_cast<const uint4*>(staged)[8 * i + (place ^ i % 8)];
   }
 }
 
@@ -22,7 +23,7 @@ inline __device__ void copy_box(const Arguments& a, const u8* staged, i64 row_in
 template <typename P, typename Fill>
 inline __device__ void write_box(const Arguments& a, const TileScheduler<P>& tile, u8* box, int row, int column,
                                  Fill fill) {
-  if (GROUPED && row >= tile.end_row()) return;
+  if (row >= tile.end_row()) return;
   tma_store_wait();
   __syncwarp();
   fill();
@@ -37,9 +38,9 @@ inline __device__ void write_box(const Arguments& a, const TileScheduler<P>& til
 #endif
 
 #if OUT_BLOCK
-static_assert(WIDTH == 128 && TMA_STORE, "a half's codes are one box");
+static_assert(WIDTH == 128 && kOutWidth == 128 && TMA_STORE, "a piece's codes are one box");
 
-// Writes the scales of a half's blocks, each of which lies in four neighbouring lanes, and returns its codes: a word
+// Writes the scales of a piece's blocks, each of which lies in four neighbouring lanes, and returns its codes: a word
 // for every eight columns, with a pair for each of the thread's rows.
 inline __device__ void quantise(const Arguments& a, int row, int end_row, int column, int pair, float (&acc)[kAcc],
                                 u32 (&codes)[kAcc / 4]) {
@@ -73,14 +74,14 @@ inline __device__ void quantise(const Arguments& a, int row, int end_row, int co
 template <typename P>
 inline __device__ void write(const Arguments& a, const TileScheduler<P>& tile, Shared<P>& shared,
                              const ThreadCoords& thread, Accumulators& acc) {
-  const int column = tile.column / kHalves + thread.first_out_column(), own = thread.row % 8;
+  const int column = tile.column / kHalves + thread.first_column(0), own = thread.row % 8;
 #pragma unroll
-  for (int half = 0; half < kOutHalves; ++half) {
-    const int row = tile.row + thread.first_row(half);
-    if (GROUPED && row + thread.warp % 4 * 16 >= tile.end_row()) return;
+  for (int piece = 0; piece < kOutPieces; ++piece) {
+    const int row = tile.row + thread.first_row(piece);
+    if (row + thread.warp % 4 * 16 >= tile.end_row()) return;
     u8* const box = shared.boxes[thread.warp];
     u32 codes[kAcc / 4];
-    quantise(a, row + thread.row, tile.end_row(), column, thread.pair, acc[half], codes);
+    quantise(a, row + thread.row, tile.end_row(), column, thread.pair, acc[piece], codes);
     write_box(a, tile, box, row + thread.warp % 4 * 16, column, [&] {
 #pragma unroll
       for (int i = 0; i < kAcc / 4; ++i) {
@@ -91,23 +92,25 @@ inline __device__ void write(const Arguments& a, const TileScheduler<P>& tile, S
   }
 }
 #elif TMA_STORE
-// Two boxes span a half's columns, and overlap if they must.
+// Boxes of 64 span a piece's columns, and the last overlaps the one before if it must.
 template <typename P>
 inline __device__ void write(const Arguments& a, const TileScheduler<P>& tile, Shared<P>& shared,
                              const ThreadCoords& thread, const Accumulators& acc) {
+  constexpr int kBoxes = (kOutWidth - 1) / 64 + 1;
+  static_assert(kOutWidth >= 64);
   // What this lane names of the first fragment in swizzled rows. XOR 32 * i leads to fragment i.
   const u32 fragment = threadIdx.x % 16 * 128 + (threadIdx.x % 32 / 16 ^ threadIdx.x % 8) * 16;
 #pragma unroll
-  for (int box = 0; box < 2 * kOutHalves; box += WIDTH == 64 ? 2 : 1) {
-    const int half = box / 2, first = box % 2 * (WIDTH - 64);
-    const int row = tile.row + thread.first_row(half) + thread.warp % 4 * 16;
+  for (int box = 0; box < kBoxes * kOutPieces; ++box) {
+    const int piece = box / kBoxes, first = min(box % kBoxes * 64, kOutWidth - 64);
+    const int row = tile.row + thread.first_row(piece) + thread.warp % 4 * 16;
     u8* const own = shared.boxes[thread.warp];
-    write_box(a, tile, own, row, tile.column / kHalves + thread.first_out_column() + first, [&] {
+    write_box(a, tile, own, row, tile.column / kHalves + thread.first_column(0) + first, [&] {
       const u32 staged = shared_address(own);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         auto pair = [&](int j) {
-          return pack(OUT_TYPE, acc[half][first / 2 + 8 * i + j], acc[half][first / 2 + 8 * i + j + 1]);
+          return pack(OUT_TYPE, acc[piece][first / 2 + 8 * i + j], acc[piece][first / 2 + 8 * i + j + 1]);
         };
         stmatrix(staged + (fragment ^ 32 * i), {pair(0), pair(2), pair(4), pair(6)});
       }
@@ -115,20 +118,20 @@ inline __device__ void write(const Arguments& a, const TileScheduler<P>& tile, S
   }
 }
 #else
-// Any other output, from the registers. IN_PAIRS: it is float32, and two neighbours are one aligned piece.
+// Any other output, from the registers. IN_PAIRS: it is float32, and two neighbours are one aligned pair.
 template <typename P>
 inline __device__ void write(const Arguments& a, const TileScheduler<P>& tile, Shared<P>&, const ThreadCoords& thread,
                              Accumulators& acc) {
-  const int column = tile.column / kHalves + thread.first_out_column() + 2 * thread.pair;
+  const int column = tile.column / kHalves + thread.first_column(0) + 2 * thread.pair;
   const i64 across = IN_PAIRS ? 1 : a.out_n_stride;
   auto for_each = [&](auto visit) {
 #pragma unroll
-    for (int j = 0; j < 2 * kOutHalves; ++j) {
+    for (int j = 0; j < 2 * kOutPieces; ++j) {
       const int row = tile.row + thread.row + thread.first_row(j / 2) + j % 2 * 8;
       const int count = row < tile.end_row() ? a.out_columns() - column : 0;
       const i64 first = tile.out_index(row) + column * across;
 #pragma unroll
-      for (int i = 0; i < kAcc / 2; i += 1 + IN_PAIRS) {
+      for (int i = 0; i < kOutAcc / 2; i += 1 + IN_PAIRS) {
         const int offset = i / 2 * 8 + i % 2;
         if (offset < count) visit(acc[j / 2] + i / 2 * 4 + j % 2 * 2 + i % 2, first + offset * across);
       }

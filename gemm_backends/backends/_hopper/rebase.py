@@ -14,12 +14,12 @@ from gemm_backends._spec import rebased
 from gemm_backends._spec.device import Device
 from gemm_backends._spec.problem import Matrix, Operand, Problem
 from gemm_backends.backends._hopper import source
-from gemm_backends.backends._hopper.prefill import FLAG_ROWS
 
 CODES = 16  # that a thread takes at once. K must be a multiple.
 _WEIGHT_THREADS, _SUMMING_THREADS, _ROW_LANES = 128, 1024, 8
 _STRIP, _SPAN = 64, 32 * CODES  # the rows and columns of a CTA that shifts the weight
 _MIN_THREADS, _MAX_THREADS = 64, 256  # for the activations
+_FEW_ROWS = 512
 
 
 class Scratch(NamedTuple):
@@ -38,7 +38,7 @@ class Scratch(NamedTuple):
     @staticmethod
     def of(problem: Problem) -> "Scratch":
         m, n, k = problem.m, problem.n, round_up(problem.k, rebased.GROUP)
-        sizes = [m * k, 4 * m * k // rebased.GROUP, m * k // 32, ceil_div(m, FLAG_ROWS)]
+        sizes = [m * k, 4 * m * k // rebased.GROUP, m * k // 32, m]
         of_weight = (n * k, n, 2 * rebased.norm_count(k), 8 * ceil_div(n, _STRIP) * k)
         sizes += [size * (problem.b.norms is None) for size in of_weight]
         return Scratch(0, *itertools.accumulate(round_up(size, 128) for size in sizes))
@@ -84,16 +84,24 @@ def passes(problem: Problem) -> Passes:
     return Passes(launches, unflagged, GIVEN._replace(a=x, a_scale=scales, b_scale=given_scales), flags)
 
 
+def _tokens_shape(problem: Problem) -> tuple[int, int]:
+    """A CTA's rows and threads. Two rows share the loads of the norms, but a few must be spread over all the SMs."""
+    pieces = ceil_div(problem.k, CODES)
+    if problem.groups is None and problem.m <= _FEW_ROWS:
+        return 1, round_up(ceil_div(pieces, ceil_div(pieces, 2 * _MAX_THREADS)), 32)
+    return 2, min(max(next_power_of_2(pieces), _MIN_THREADS), _MAX_THREADS)
+
+
 def _tokens_launch(problem: Problem, places: Struct) -> Launch:
     dtype, m, k = problem.a.data.dtype, problem.m, problem.a.data.shape[1]
-    threads = min(max(next_power_of_2(ceil_div(problem.k, CODES)), _MIN_THREADS), _MAX_THREADS)
+    rows, threads = _tokens_shape(problem)
     macros = {
         "E5M2": dtype == torch.float8_e5m2,
         "MAX_SHIFT": rebased.MAX_SHIFT,
         "GROUPED": problem.groups is not None,
         "GATHERS": problem.gathers,
         "THREADS": threads,
-        "ROWS": FLAG_ROWS,
+        "ROWS": rows,
         "X_WIDE": problem.a.is_wide,
         "X_TYPE": cuda_source.WIDE_TYPES.index(dtype) if problem.a.is_wide else 0,
         "LEAST_SHARED": rebased.SHARED_BYTES[0],
@@ -105,7 +113,7 @@ def _tokens_launch(problem: Problem, places: Struct) -> Launch:
     arguments["stack"] = source.stack_struct(problem.b.data, problem.b.norms)
     arguments["rows"] = GIVEN.rows
     function = Function(source.of("rebase_tokens.cu", macros), "rebase_tokens", threads)
-    return Launch(function, ceil_div(problem.m, FLAG_ROWS), arguments)
+    return Launch(function, ceil_div(problem.m, rows), arguments)
 
 
 def _weight_launches(problem: Problem, places: Struct) -> list[Launch]:

@@ -1,15 +1,16 @@
 // Shifts MXFP8 activations under one scale for every 128 of K, and checks what that costs.
 //
 // The result is MXFP8 too, with the shared scales once more in float32. A CTA takes ROWS whole rows. If any of them
-// would be harmed, it sets its flag and writes them all as they were. If X_WIDE, the input is quantised first, just as
-// `quantize` would. If GROUPED, each row is checked against its own group's weight, and the tail is left out.
-// If GATHERS, `rows` says which row of the input each one is.
+// would be harmed, it sets their flags and writes them all as they were. If X_WIDE, the input is quantised first, just
+// as `quantize` would. If GROUPED, each row is checked against its own group's weight, and the tail is left out. If
+// GATHERS, `rows` says which row of the input each one is.
 
 #include "groups.cuh"
 #include "rebase.cuh"
 #include "scales.cuh"
 
-constexpr int kSpan = THREADS * kCodes;  // of a row, for the CTA at one time
+constexpr int kSpan = THREADS * kCodes;    // of a row, for the CTA at one time
+constexpr int kAhead = ROWS == 1 ? 4 : 1;  // spans that are asked of the L2 cache
 constexpr int kLoads = !X_WIDE ? 1 : X_TYPE == kFloat32 ? 4 : 2;
 
 struct Arguments {
@@ -89,7 +90,7 @@ inline __device__ void write_rows(const Arguments& a, const u32* last_norms, Tot
       for (int i = 0; i < ROWS; ++i) {
         loaded[i].load(a.source(i, start));
         if (!X_WIDE) scales[i] = a.scale[a.source_row(i) * a.scales.row_stride + start / 32 * a.scales.k_stride];
-        if (start + kSpan < a.k) prefetch(a.source(i, start + kSpan));
+        if (start + kAhead * kSpan < a.k) prefetch(a.source(i, start + kAhead * kSpan));
       }
       if (kShares) norm_words.load(a.norms + start / 2);
       // Only `prepare` re-bases a stack, and it has checked each weight's loss.
@@ -123,18 +124,22 @@ inline __device__ bool is_any_row_harmed(const Totals& totals) {
     if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32][i] = sum;
   }
   __syncthreads();
-  const int row = threadIdx.x % ROWS;
-  float error = 0, size = 0, loss = 0;
+  Totals all;
 #pragma unroll
-  for (const Totals& part : of_warps) error += part[2 * row], size += part[2 * row + 1], loss += part[2 * ROWS];
-  return __any_sync(~0u, !(error <= MAX_ROW_LOSS * sqrtf(size) && size <= 0x1p127f && sqrtf(loss) <= MAX_WEIGHT_LOSS));
+  for (int i = 0; i <= 2 * ROWS; ++i)
+    all[i] = warp_sum(threadIdx.x % 32 < THREADS / 32 ? of_warps[threadIdx.x % 32][i] : 0);
+  bool is_safe = sqrtf(all[2 * ROWS]) <= MAX_WEIGHT_LOSS;
+#pragma unroll
+  for (int i = 0; i < ROWS; ++i)
+    is_safe &= all[2 * i] <= MAX_ROW_LOSS * sqrtf(all[2 * i + 1]) && all[2 * i + 1] <= 0x1p127f;
+  return !is_safe;
 }
 
 inline __device__ void rebase_rows(const Arguments& a, const u32* last_norms) {
   Totals totals = {};
   write_rows<true>(a, last_norms, totals);
   const bool harmed = is_any_row_harmed(totals);
-  if (threadIdx.x == 0) a.flags[a.row(0) / ROWS] = harmed;
+  if (threadIdx.x < ROWS) a.flags[a.row(threadIdx.x)] = harmed;
   if (harmed) write_rows<false>(a, last_norms, totals);
 }
 
@@ -142,10 +147,8 @@ inline __device__ void rebase_rows(const Arguments& a, const u32* last_norms) {
 inline __device__ void rebase_grouped_rows(Arguments a) {
   static_assert(ROWS == 2, "no row may lie between the first and the last");
   const int first = a.stack.group_of_row(a.row(0)), last = a.stack.group_of_row(a.row(1));
-  if (a.stack.is_tail(first)) {
-    if (threadIdx.x == 0) a.flags[a.row(0) / ROWS] = 0;
-    return;
-  }
+  if (threadIdx.x < ROWS && a.stack.is_tail(threadIdx.x ? last : first)) a.flags[a.row(threadIdx.x)] = 0;
+  if (a.stack.is_tail(first)) return;
   if (a.stack.is_tail(last)) a.m = a.row(0) + 1;
   const auto* last_norms = static_cast<const u32*>(a.stack.scales(a.norms, a.stack.is_tail(last) ? first : last));
   a.norms = static_cast<const u32*>(a.stack.scales(a.norms, first));
@@ -153,12 +156,18 @@ inline __device__ void rebase_grouped_rows(Arguments a) {
 }
 #endif
 
-extern "C" __global__ void __launch_bounds__(THREADS, (kLoads == 4 ? 768 : 1024) / THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, (kLoads == 4 && THREADS <= 256 ? 768 : 1024) / THREADS)
     rebase_tokens(const __grid_constant__ Arguments a) {
   let_next_kernel_start();
   if (GATHERS) wait_for_previous_kernel();
 #pragma unroll
-  for (int i = 0; i < ROWS; ++i) prefetch(a.source(i, min(int(threadIdx.x) * kCodes, a.k - kCodes)));
+  for (int i = 0; i < ROWS * kAhead; ++i) {
+    if (const int start = threadIdx.x * kCodes + i / ROWS * kSpan; start < a.k) prefetch(a.source(i % ROWS, start));
+  }
+  if (!GROUPED && ROWS == 1 && blockIdx.x < 8) {
+    for (int i = (blockIdx.x * THREADS + threadIdx.x) * 64; i < a.k; i += 8 * THREADS * 64)
+      prefetch(reinterpret_cast<const u8*>(a.norms + i / 2));
+  }
   if (!GATHERS) wait_for_previous_kernel();
 #if GROUPED
   rebase_grouped_rows(a);
