@@ -76,14 +76,12 @@ def main() -> None:
     if os.environ.get(OVERLAY_VARIABLE):
         parser.error(f"{OVERLAY_VARIABLE} is set; wanted the shipped limits")
     if "measure" in options.steps:
-        print(
-            "wrote",
-            measure(
-                [*cases.headline(), *cases.further(options.weights // 12), *cases.drawn(options.weights)],
-                options.folder,
-                options.seconds,
-            ),
+        drawn = (
+            *cases.further(options.weights // 12),
+            *cases.middling(options.weights // 4),
+            *cases.drawn(options.weights),
         )
+        print("wrote", measure([*cases.headline(), *drawn], options.folder, options.seconds))
     if "fit" in options.steps:
         paths = sorted(options.folder.glob("*.jsonl"))
         if not paths:

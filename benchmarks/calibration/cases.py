@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import random
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,6 +55,14 @@ def read(path: Path) -> tuple[dict[str, Any], list[Timed]]:
     return machine, [Timed(Case(*case), pick, us) for case, pick, us in rows]
 
 
+def _of_experts(recipe: str, layers: Sequence[tuple[int, ...]], tokens: Sequence[int]) -> list[Case]:
+    return [
+        Case("matmul", recipe, count * top_k, *shape, experts, uneven=True)
+        for experts, top_k, hidden, inner in layers
+        for shape, count in itertools.product(((2 * inner, hidden), (hidden, inner)), tokens)
+    ]
+
+
 def headline() -> list[Case]:
     """The published figures' calls. Here a fit gives up a pick only for one that is quicker."""
     cases = []
@@ -66,6 +75,7 @@ def headline() -> list[Case]:
         cases += [Case("linear", "mxfp8", *size), Case("matmul", "mxfp8", *size, prepared=False)]
         cases.append(Case("matmul", _FINE, *size))
     cases += [Case("linear", name, m, *weight) for name, weight, m in itertools.product(FOUR_BIT_FORMATS, *_FOUR_BIT)]
+    cases += _of_experts("blockwise", _EXPERTS, (16, 256, 8192))
     return sorted(cases, key=lambda case: (case.recipe, case.n, case.k, case.groups or 0, case.prepared))
 
 
@@ -97,6 +107,17 @@ def drawn(weights: int, seed: int = 0) -> list[Case]:
     return cases
 
 
+def middling(weights: int, seed: int = 2) -> list[Case]:
+    """`linear` with a model's weights between decode and prefill, where the tiles are many and the choice is close."""
+    generator, cases = random.Random(seed), []
+    for _, recipe in zip(range(weights), itertools.cycle(("rowwise", "blockwise", "mxfp8"))):
+        n, k = (_size(generator, 2560, 28672, 128) for _ in range(2))
+        cases += [
+            Case("linear", recipe, _size(generator, *rows), n, k) for rows in ((40, 128), (129, 320), (257, 1024))
+        ]
+    return cases
+
+
 def further(weights: int, seed: int = 1) -> list[Case]:
     """What `drawn` seldom meets: four bits, one wide row, and the two GEMMs of expert layers with few tokens."""
     generator, cases = random.Random(seed), []
@@ -105,8 +126,7 @@ def further(weights: int, seed: int = 1) -> list[Case]:
         rows = (_size(generator, *limits) for limits in ((1, 16), (17, 64), (65, 256), (257, 2048)))
         cases += [Case("linear", "nvfp4" if index % 3 == 2 else "mxfp4", m, n, k) for m in rows]
         cases.append(Case("linear", generator.choice(list(RECIPES)), 1, n, k))
-    for recipe, layers in (("blockwise", _EXPERTS), ("mxfp8", _EXPERTS[:1]), ("mxfp4", _EXPERTS[:1])):
-        for experts, top_k, hidden, inner in layers:
-            for shape, tokens in itertools.product(((2 * inner, hidden), (hidden, inner)), (4, 16, 64, 256, 2048)):
-                cases.append(Case("matmul", recipe, tokens * top_k, *shape, experts, uneven=True))
-    return cases
+    cases += _of_experts("blockwise", _EXPERTS, (4, 64, 2048))
+    return cases + [
+        case for name in ("mxfp8", "mxfp4") for case in _of_experts(name, _EXPERTS[:1], (4, 16, 64, 256, 2048))
+    ]

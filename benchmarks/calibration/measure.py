@@ -17,20 +17,21 @@ import torch
 
 import gemm_backends as gb
 from calibration.candidates import handicap, parse, quickest, ways
-from calibration.cases import Case, Timed
+from calibration.cases import Case, Timed, headline
 from gemm_backends._cli.info import environment
 from gemm_backends._engine import registry
 from gemm_backends._formats.format import FOUR_BIT_FORMATS
 from gemm_backends._runtime import cache, probe
 from gemm_backends._spec.device import Device
-from gemm_backends._tools.bench.suites import Groups
+from gemm_backends._tools.bench.suites import GROUPED, Groups
 from gemm_backends._tools.bench.timing import input_sets
 from gemm_backends.backends import PROTOCOL_VERSION, Kernel, Problem, Route
 
 Calls = Sequence[Callable[[], torch.Tensor]]  # one for each set of inputs
 
 # What is worth timing, as times the least prediction: a route's best tile, and its other tiles.
-_FAR_ROUTE, _FAR_TILE, _MOST_TILES = 2.5, 1.45, 9
+_FAR_ROUTE, _FAR_TILE, _MOST_TILES = 1.8, 1.25, 9
+_PUBLISHED = frozenset(headline())  # where Triton is timed though it loses, since other cards take its numbers
 _ROUNDS, _OUT_OF_THE_RACE = 3, 1.2  # a candidate that is this far behind after one round has no more
 _GRAPH_US = 1000
 _REST_SECONDS = {False: 0.0003, True: 0.0025}  # by whether there are rows enough to meet the power cap
@@ -83,7 +84,7 @@ def _shortlist(case: Case, description: Device) -> dict[str, float]:
         for route in routes
         for rank, (name, us) in enumerate(list(route.items())[:_MOST_TILES])
         if us * handicap(name) <= least * (_FAR_TILE if rank else _FAR_ROUTE)
-        or (name.startswith("triton") and us < min(8 * least, _GRAPH_US))
+        or (name.startswith("triton") and case in _PUBLISHED and us < min(8 * least, _GRAPH_US))
     }
 
 
@@ -96,6 +97,14 @@ def _weights(shape: tuple[int, ...], scaling: str, prepared: bool, sets: int, de
     return [gb.prepare(weight) for _ in range(sets)]
 
 
+def _offsets(case: Case) -> torch.Tensor:
+    """Those of the grouped suite, or else as the planner expects them: each row picks a group at random."""
+    if ((case.m, case.n, case.k), (case.groups, case.uneven)) in GROUPED:
+        return Groups(case.groups, case.uneven).offsets(case.m, torch.device("cpu"))
+    owners = torch.randint(case.groups, (case.m,), generator=torch.Generator().manual_seed(0))
+    return owners.bincount(minlength=case.groups).cumsum(0).int()
+
+
 def _caller(case: Case, device: torch.device, rotate: bool) -> Callable[[str | None], Calls]:
     """A function from a candidate, or None for the default, to its calls."""
     shape = (case.n, case.k) if case.groups is None else (case.groups, case.n, case.k)
@@ -104,7 +113,7 @@ def _caller(case: Case, device: torch.device, rotate: bool) -> Callable[[str | N
     weights = _weights(shape, case.scalings[1], case.prepared, most, device)[:sets]
     x = torch.randn(case.m, case.k, dtype=torch.bfloat16, device=device)
     pairs = [(x.clone() if case.call == "linear" else gb.quantize(x, case.scalings[0]), w) for w in weights]
-    offsets = [Groups(case.groups, case.uneven).offsets(case.m, device)] if case.groups else []
+    offsets = [_offsets(case).to(device)] if case.groups else []
 
     def calls(candidate: str | None) -> Calls:
         options = {"precision": case.precision, "backend": candidate and _Forced.name}
@@ -184,7 +193,7 @@ def _compile(claims: Path | None, deadline: float, case: Case) -> None:
     calls_of = functools.cache(lambda: _caller(case, device, rotate=False))
     for name in _shortlist(case, probe.describe(device)):
         quantises, backend, route, tiles = parse(name)
-        rows = (case.m > 16, case.m > 256, case.m % 16 == 0) if backend == "triton" else tiles[:3]
+        rows = (case.m > 16, case.m > 256, case.m % 16 == 0) if backend == "triton" else tiles[:3] + tiles[4:]
         kind = (case.call, case.recipe, case.groups is None, case.prepared, quantises, backend, route, rows)
         with contextlib.suppress(FileExistsError, gb.UnsupportedError):
             if claims:
