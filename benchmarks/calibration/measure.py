@@ -98,8 +98,8 @@ def _weights(shape: tuple[int, ...], scaling: str, prepared: bool, sets: int, de
 
 
 def _offsets(case: Case) -> torch.Tensor:
-    """Those of the grouped suite, or else as the planner expects them: each row picks a group at random."""
-    if ((case.m, case.n, case.k), (case.groups, case.uneven)) in GROUPED:
+    """Those of the published expert layers are as in their benchmark: each row picks a group at random."""
+    if case not in _PUBLISHED or ((case.m, case.n, case.k), (case.groups, case.uneven)) in GROUPED:
         return Groups(case.groups, case.uneven).offsets(case.m, torch.device("cpu"))
     owners = torch.randint(case.groups, (case.m,), generator=torch.Generator().manual_seed(0))
     return owners.bincount(minlength=case.groups).cumsum(0).int()
