@@ -20,6 +20,7 @@ from gemm_backends._spec.device import Device
 from gemm_backends._spec.plan import Plan
 from gemm_backends.backends import Matrix, Operand
 from gemm_backends.backends._hopper.designs import DESIGNS
+from gemm_backends.backends._triton.backend import BESIDE_HOPPER
 
 _QUANTISED = "q "  # begins the name of a `linear` that quantises
 _NEVER = ("float64", "unaligned", "cautious")  # routes that no case needs
@@ -42,7 +43,8 @@ class Way:
             return {" ".join(map(str, (name, *tiles))): 1e6 * (around + seconds) for seconds, tiles in ranked}
         backend = registry.backends()[plan.backend]
         routes = (backend.grouped_routes if plan.problem.groups else backend.routes)(plan.problem, device)
-        return {name: 1e6 * (around + next(each.seconds for each in routes if each.name == route))}
+        seconds = next(each.seconds for each in routes if each.name == route)
+        return {name: 1e6 * (around + seconds / (BESIDE_HOPPER if plan.backend == "triton" else 1))}
 
     def _quantising_seconds(self, device: Device) -> float:
         if self.x is None:
@@ -74,8 +76,9 @@ def ways(case: Case, device: Device) -> list[Way]:
 
 
 def handicap(name: str) -> float:
-    """`linear` gives up this much speed for the accuracy of wide activations."""
-    return QUANTISING_MUST_GAIN if name.startswith(_QUANTISED) else 1
+    """`linear` gives up this much speed for the accuracy of wide activations, and the planner for `hopper`'s kernels."""
+    quantising = QUANTISING_MUST_GAIN if name.startswith(_QUANTISED) else 1
+    return quantising * (BESIDE_HOPPER if name.removeprefix(_QUANTISED).startswith("triton") else 1)
 
 
 def quickest(us: dict[str, float]) -> str:

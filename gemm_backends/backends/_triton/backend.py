@@ -13,6 +13,8 @@ from gemm_backends.backends._triton import choices, packed_tiles, rebasing, tile
 from gemm_backends.backends._triton.portable import Portable
 from gemm_backends.backends._triton.tiles import VECTOR_BYTES
 
+# What these kernels must gain over `hopper`'s, which overlap their neighbours and take less to compile and to launch.
+BESIDE_HOPPER = 1.05
 _MAX_DESCRIPTOR_STRIDE = 2**40 - 1
 _LISTED = ("aligned", "fnuz", "rebased")  # the routes whose tiles the limits list
 
@@ -123,7 +125,8 @@ def _seconds(route: str, use: Portable, device: Device) -> float:
     seconds = device.portable_seconds(route, *_work(problem, use.tile, device, use.large), problem.k // splits)
     if splits > 1:
         seconds += device.pass_seconds(splits * problem.m * problem.n * torch.float32.itemsize)
-    return seconds + (rebasing.seconds_around(use.problem, device) if use.redo else 0)
+    seconds += rebasing.seconds_around(use.problem, device) if use.redo else 0
+    return seconds * (BESIDE_HOPPER if device.runs_hopper_kernels else 1)
 
 
 def _work(problem: Problem, tile: tiles.GemmTiles, device: Device, large: bool) -> tuple[float, float, float]:
