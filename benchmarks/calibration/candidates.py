@@ -76,7 +76,7 @@ def ways(case: Case, device: Device) -> list[Way]:
 
 
 def handicap(name: str) -> float:
-    """`linear` gives up this much speed for the accuracy of wide activations, and the planner for `hopper`'s kernels."""
+    """The speed that is given up for the accuracy of wide activations, and for `hopper`'s kernels."""
     quantising = QUANTISING_MUST_GAIN if name.startswith(_QUANTISED) else 1
     return quantising * (BESIDE_HOPPER if name.removeprefix(_QUANTISED).startswith("triton") else 1)
 
