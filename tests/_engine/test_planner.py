@@ -98,13 +98,14 @@ def test_time_grows_with_size_and_respects_the_cards_peaks(card, recipe):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_the_default_is_the_quickest_backend_and_tritons_time_is_its_own(overlay, recipe):
+def test_the_default_is_the_quickest_backend_and_triton_must_gain_5_percent_beside_hopper(overlay, recipe):
     for size in ((7, 2880, 2880), (200, 8192, 1024), (4096, 4096, 4096)):
         overlay("")
         seconds = {name: plan(*size, recipe, backend=name).seconds for name in ("hopper", "triton")}
         assert plan(*size, recipe).seconds <= min(seconds.values())
         overlay("architectures: {sm_90: {hopper_kernels: false}}")
-        assert plan(*size, recipe, backend="triton").seconds == seconds["triton"]
+        alone = plan(*size, recipe, backend="triton").seconds
+        assert seconds["triton"] / alone == pytest.approx(1.05, rel=1e-12)
 
 
 def test_a_large_ragged_product_is_padded_and_a_prepared_weight_only_once():
