@@ -16,6 +16,7 @@ import torch
 
 _T = TypeVar("_T")
 Task = Callable[[], object]
+_KERNELS_OF_A_WEIGHT = 24  # over all its ranges of rows, and seldom more
 
 
 class Pending(BaseException):
@@ -71,13 +72,16 @@ def compiled(key: Hashable, compile_: Callable[[], _T]) -> _T:
     tasks, threads = _likely.get(), min(cores(), 2 * torch.get_num_threads() - 1)
     if tasks is None or threads == 1:
         return compile_()
+    # Queueing lengthens this wait, which pays only if it leaves nothing for a later one.
+    most = max(threads, _KERNELS_OF_A_WEIGHT) if 2 * threads >= _KERNELS_OF_A_WEIGHT else threads
     with _batched(threads) as batch:
         wanted = batch.start(key, compile_)
         for task in tasks:
-            if len(batch.started) >= threads:
+            if len(batch.started) >= most:
                 break
             with contextlib.suppress(Exception):  # a guess must not fail the call that waits
                 batch.attempt(task)
+        wait(batch.started.values())  # or those that are queued would be cancelled
         return wanted.result()
 
 

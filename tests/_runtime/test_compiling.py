@@ -68,3 +68,24 @@ def test_a_wait_for_one_kernel_fills_the_idle_cores_and_no_more(kernel, monkeypa
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     with compiling.alongside([lambda: kernel("e")]):
         assert kernel("d") == "d" and "e" not in kernel.disk
+
+
+@pytest.mark.parametrize("cores, expected", [(11, 11), (12, 24), (16, 24), (28, 28)])
+def test_a_host_with_many_cores_compiles_all_of_a_weights_kernels_in_one_wait(monkeypatch, cores, expected):
+    monkeypatch.setattr(compiling, "cores", lambda: cores)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: cores)
+    all_queued, disk = threading.Event(), []
+
+    def compile_(name):
+        all_queued.wait(10)
+        disk.append(name)
+
+    def guesses():
+        for name in range(1, 40):
+            if name == expected:
+                all_queued.set()
+            yield functools.partial(compiling.compiled, name, functools.partial(compile_, name))
+
+    with compiling.alongside(guesses()):
+        assert compiling.compiled("wanted", lambda: "its code") == "its code"
+    assert sorted(disk) == list(range(1, expected))
