@@ -15,14 +15,8 @@ from gemm_backends._spec.device import Device
 from gemm_backends._spec.problem import Matrix
 
 _THREADS, _EIGHT = 256, 8  # a thread loads eight values at a time
-_LANES = {
-    128: 8,
-    1024: 32,
-    2048: 128,
-    8192: 256,
-    16384: 512,
-    32768: 1024,
-}  # that share a scale, by the most values under it
+# The threads that share a scale, by the most values under it.
+_LANES = {128: 8, 1024: 32, 2048: 128, 8192: 256, 16384: 512, 32768: 1024}
 _KINDS = [Quantisation(SCALINGS[name], torch.float8_e4m3fn, torch.float32) for name in ("rowwise", "1x128")]
 
 
