@@ -40,7 +40,7 @@ def rows_of(matrix: gb.ScaledTensor, rows: Tensor) -> gb.ScaledTensor:
 
 def checked_columns(n: int) -> Tensor:
     """An even spread, since a whole weight can take gigabytes in float64."""
-    return torch.linspace(0, n - 1, min(n, CHECKED_COLUMNS), dtype=torch.float64).long()
+    return checked_rows(n, CHECKED_COLUMNS)
 
 
 def checked(

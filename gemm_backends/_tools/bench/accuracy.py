@@ -17,9 +17,9 @@ ALLOWED_ERROR = {"exact": 1e-4, "high": 1e-3, "fast": 1e-1}
 _CHECKED_ROWS = 256
 
 
-def checked_rows(m: int) -> Tensor:
+def checked_rows(m: int, most: int = _CHECKED_ROWS) -> Tensor:
     """The rows of a result that are compared with float64: all of a short one, else an even spread."""
-    return torch.linspace(0, m - 1, min(m, _CHECKED_ROWS), dtype=torch.float64).long()
+    return torch.linspace(0, m - 1, min(m, most), dtype=torch.float64).long()
 
 
 def row_error(result: Tensor, a: Tensor, weight: Tensor, bias: Tensor | None = None) -> float:
