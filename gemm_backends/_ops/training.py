@@ -14,7 +14,7 @@ from gemm_backends._ops.replayed import replayed
 from gemm_backends._ops.saved_input import share
 from gemm_backends._runtime import replay
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def train_linear(
@@ -23,7 +23,7 @@ def train_linear(
     """`x [..., K] @ weight [N, K].T + bias` as `dtype`, for checked arguments. Differentiable once, in all three."""
     if is_recording():
         return _whole_operator(x, weight, bias, recipe, dtype, backend)  # type: ignore[no-any-return]
-    options = (recipe, backend, dtype, _is_direct(x, weight, bias))
+    options = (recipe, backend, dtype, is_direct(x, weight, bias))
     if torch.is_grad_enabled() and (
         x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
     ):
@@ -44,17 +44,17 @@ def train_again(
     return found and _apply_natively(x, weight, bias, (recipe, backend, dtype, True), found)  # type: ignore[return-value]
 
 
-def _is_direct(*tensors: Tensor | None) -> bool:
+def is_direct(*tensors: Tensor | None) -> bool:
     """`not must_dispatch`, in a third of its time where all is plain."""
     if is_dynamo_compiling() or active_modes() or torch._C._is_tracing():
         return not must_dispatch(*tensors)
     for tensor in tensors:
-        if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_meta or tensor.is_neg()):
+        if tensor is not None and (type(tensor) not in PLAIN or tensor.is_meta or tensor.is_neg()):
             return not must_dispatch(*tensors)
     return True
 
 
-def _run(function: Callable[..., Any], options: tuple[Any, ...], direct: bool, *tensors: Tensor | None) -> Any:
+def run_pass(function: Callable[..., Any], options: tuple[Any, ...], direct: bool, *tensors: Tensor | None) -> Any:
     return replayed(function, (*options, True), *tensors) if direct else function((*options, False), *tensors)
 
 
@@ -70,7 +70,7 @@ def _forward(
 ) -> Any:
     if bias is not None and bias.dtype != dtype:  # the libraries fuse no wider one
         bias = bias.to(dtype)
-    return _run(passes.forward, (recipe, backend, dtype, saves_x), direct, x, weight, bias)
+    return run_pass(passes.forward, (recipe, backend, dtype, saves_x), direct, x, weight, bias)
 
 
 class _Linear(torch.autograd.Function):
@@ -111,10 +111,12 @@ def _gradients(ctx: Any, grad: Tensor, *saved: Any) -> tuple[Tensor | None, ...]
     check_first_order()
     options, bias_dtype, found = ctx.options, ctx.bias_dtype, (None, None)
     if options[3] or options[4]:
-        found = _run(passes.backward, options, _is_direct(grad, *saved), grad, *saved)
-    if bias_dtype == grad.dtype:  # torch adds in float32
-        return *found, as_matrix(grad).sum(0)
-    return *found, None if bias_dtype is None else bias_gradient(grad, bias_dtype)
+        found = run_pass(passes.backward, options, is_direct(grad, *saved), grad, *saved)
+    return *found, bias_dtype and summed_rows(grad, bias_dtype)
+
+
+def summed_rows(grad: Tensor, dtype: torch.dtype) -> Tensor:
+    return as_matrix(grad).sum(0) if dtype == grad.dtype else bias_gradient(grad, dtype)  # torch adds in float32
 
 
 def _save_wide(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

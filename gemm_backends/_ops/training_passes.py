@@ -62,7 +62,7 @@ def forward(options: Forward, x: Tensor, weight: Tensor, bias: Tensor | None) ->
     recipe, backend, dtype, saves_x, direct = options
     rows, flipped = casts(x, recipe, _E4M3, saves_x, direct)
     shape = (*x.shape[:-1], weight.shape[0])
-    result, weight_scale = _times_weight(direct, rows, weight, None, bias, recipe, shape, dtype, backend)
+    result, weight_scale = times_weight(direct, rows, weight, None, bias, recipe, shape, dtype, backend)
     saved = (None, None) if flipped is None else (flipped.data, flipped.scale)
     return result, *saved, weight_scale if recipe == "tensorwise" else None
 
@@ -84,11 +84,11 @@ def backward(
             of_weight = matmul(wrap(flipped), wrap(x, transposed=True), out_dtype=weight_dtype, backend=backend)
     del flipped
     if x_dtype is not None:
-        of_x, _ = _times_weight(direct, rows, weight.T, weight_scale, None, recipe, x_shape, x_dtype, backend)
+        of_x, _ = times_weight(direct, rows, weight.T, weight_scale, None, recipe, x_shape, x_dtype, backend)
     return of_x, of_weight
 
 
-def _times_weight(
+def times_weight(
     direct: bool, a: Stored | Tensor, weight: Tensor, known: Tensor | None, bias: Tensor | None, *rest: Any
 ) -> tuple[Tensor, Tensor]:
     """`a @ weight.T + bias`, and the scales that the weight got. A `known` one saves measuring it."""

@@ -97,6 +97,7 @@ def convert(
                 layer.recipe = recipe  # type: ignore[assignment]
             else:
                 _hosted.make_trained(layer, recipe)
+        fuse(model, Linear)
     for layer in layers:
         if activations != "auto":
             layer.activations = activations

@@ -154,10 +154,10 @@ def _product(
 
 
 def _is_all_bare(module: Module | None) -> bool:
-    return module is not None and _is_bare(module) and all(map(_is_all_bare, module._modules.values()))
+    return module is not None and is_bare(module) and all(map(_is_all_bare, module._modules.values()))
 
 
-def _is_bare(module: Module) -> bool:
+def is_bare(module: Module) -> bool:
     """Whether a call of it would run its class's `forward`, and nothing else."""
     own = module.__dict__
     return not (own["_forward_hooks"] or own["_forward_pre_hooks"] or "forward" in own or "_compiled_call_impl" in own)
@@ -165,7 +165,7 @@ def _is_bare(module: Module) -> bool:
 
 def _own_weight(layer: Any) -> Any:
     """The memory of a layer that only calls `linear` on its input, with no gradient for its bias. Otherwise None."""
-    if type(layer) is not QuantizedLinear or not _is_bare(layer) or "bias" not in layer._parameters:
+    if type(layer) is not QuantizedLinear or not is_bare(layer) or "bias" not in layer._parameters:
         return None
     weight: Any = layer._parameters["weight"]
     if layer._input_scale is not None or layer.input_scale_ub is not None or type(weight) is not QuantizedWeight:
@@ -209,11 +209,16 @@ def _input(x: Any, joint: Joint) -> Tensor | None:
 def _gate_of(module: Any, activation: Any, joint: Joint) -> Gate | None:
     if joint.sizes[0] != joint.sizes[1]:  # which broadcast, or fail
         return None
+    return gate_named(module, activation)
+
+
+def gate_named(module: Any, activation: Any) -> Gate | None:
+    """The gate that a `GatedMlp`'s activation is now, if a call of it would do nothing else."""
     if isinstance(activation, str):
         activation = module._modules.get(activation) or module.__dict__.get(activation)
     if not isinstance(activation, Module):
         return next((gate for function, gate in _FUNCTIONS.items() if function is activation), None)
-    if not _is_bare(activation):
+    if not is_bare(activation):
         return None
     if type(activation) is torch.nn.GELU:
         return _GELUS.get(activation.approximate)

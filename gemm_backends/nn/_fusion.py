@@ -1,6 +1,6 @@
-"""Lets a module's quantised layers share GEMMs: attention's projections, and the halves of a gated MLP.
+"""Lets a module's layers run together: quantised ones share GEMMs, and a gated MLP trains as one autograd node.
 
-The module's class becomes a subclass of the same name, which joins their weights whenever those have got new memory.
+The module's class becomes a subclass of the same name, which joins quantised weights whenever they have got new memory.
 """
 
 import functools
@@ -12,28 +12,33 @@ from gemm_backends._ops.dispatch import is_dynamo_compiling
 from gemm_backends.nn._checks import check_model
 from gemm_backends.nn._dataflow import GatedMlp, Siblings, gated_mlp, siblings
 from gemm_backends.nn._fused_calls import run_mlp, run_siblings
+from gemm_backends.nn._fused_training import run_trained_mlp
 from gemm_backends.nn._joint import join
+from gemm_backends.nn._linear import Linear
 from gemm_backends.nn._quantized import QuantizedLinear
 from gemm_backends.nn._weight import QuantizedWeight
 
 _M = TypeVar("_M", bound=Module)
 
 
-def fuse(model: Module) -> None:
+def fuse(model: Module, kind: type[Module] = QuantizedLinear) -> None:
+    """The modules whose layers are of this `kind`."""
     for module in model.modules():
         host: Any = type(module)
         children = module._modules
-        if sum(type(child) is QuantizedLinear for child in children.values()) < 2:
+        if sum(type(child) is kind for child in children.values()) < 2:
             continue
         found = None if hasattr(host, "_dataflow") else _dataflow_of(host)
-        if found and all(type(children.get(name)) is QuantizedLinear for name in found.layers):
+        if kind is Linear and not (isinstance(found, GatedMlp) and type(children.get(found.down)) is Linear):
+            continue
+        if found and all(type(children.get(name)) is kind for name in found.layers):
             module.__class__ = _fused(host)
             module.register_load_state_dict_post_hook(_join)  # type: ignore[no-untyped-call]
         _join(module)
 
 
 def unfuse(model: _M) -> _M:
-    """Makes each quantised layer of `model` compute its own product, as it does under a hook. Returns `model`."""
+    """Makes each converted layer of `model` compute its own product, as it does under a hook. Returns `model`."""
     check_model(model)
     for module in model.modules():
         if hasattr(type(module), "_dataflow"):
@@ -61,7 +66,7 @@ def _dataflow_of(host: Any) -> GatedMlp | Siblings | None:
 @functools.cache
 def _fused(host: Any) -> type:
     found, written = _dataflow_of(host), host.forward
-    run: Any = run_mlp if isinstance(found, GatedMlp) else run_siblings
+    run: Any = _run_mlp if isinstance(found, GatedMlp) else run_siblings
 
     @functools.wraps(written)
     def forward(self: Any, *arguments: Any, **named: Any) -> Any:
@@ -84,6 +89,11 @@ def _fused(host: Any) -> type:
     members = {"forward": forward, "_apply": apply, "__setstate__": set_state, "__reduce_ex__": reduce}
     names = {name: getattr(host, name) for name in ("__module__", "__qualname__", "__doc__")}
     return type(host.__name__, (host,), members | names | {"_unfused": host, "_dataflow": found})
+
+
+def _run_mlp(module: Any, found: GatedMlp, *call: Any) -> Any:
+    trains = type(module._modules.get(found.layers[0])) is Linear
+    return (run_trained_mlp if trains else run_mlp)(module, found, *call)
 
 
 def _blank(host: type) -> Any:

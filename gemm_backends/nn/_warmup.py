@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from gemm_backends._ops.mlp_training import train_mlp
 from gemm_backends._ops.warmup import warm_device
 from gemm_backends._runtime import compiling, vendor
 from gemm_backends._runtime.probe import describe, resolve
@@ -19,6 +20,7 @@ from gemm_backends._spec import rows
 from gemm_backends.nn._checks import autocast_dtype
 from gemm_backends.nn._experts import Experts
 from gemm_backends.nn._fused_calls import shared_products
+from gemm_backends.nn._fused_training import call_options, trained_mlp
 from gemm_backends.nn._linear import Linear
 from gemm_backends.nn._quantized import QuantizedLinear
 from gemm_backends.nn._quantized_experts import QuantizedExperts
@@ -144,6 +146,7 @@ def _uses(model: Module, top_k: int | None, zeros: _Zeros) -> Iterator[_Use]:
                             yield use if dtype == stack.dtype else use._replace(counts=_octave_counts)
             else:
                 yield from _fused_use(layer, zeros)
+                yield from _trained_mlp_use(layer, zeros)
 
 
 def _fused_use(module: Module, zeros: _Zeros) -> Iterator[_Use]:
@@ -160,6 +163,28 @@ def _fused_use(module: Module, zeros: _Zeros) -> Iterator[_Use]:
 
     forms = [(layer.extra_repr(), layer.weight.dtype, _holding(layer.weight)) for layer in found.layers]
     yield _Use((*forms, found.variant), weight.device, call, _served_counts)
+
+
+def _trained_mlp_use(module: Any, zeros: _Zeros) -> Iterator[_Use]:
+    """For the gate's kernels. The casts and the GEMMs are those of its layers."""
+    if not hasattr(type(module), "_dataflow") or (mlp := trained_mlp(module, module._dataflow)) is None:
+        return
+    weight, given = mlp.parameters[0], [each for each in mlp.parameters if each is not None]
+    if any(type(each) is not torch.nn.Parameter for each in given) or weight.device.type not in ("cpu", "cuda"):
+        return
+    form = weight.shape[-1], autocast_dtype(weight) or weight.dtype, weight.device
+    if (options := call_options(mlp, zeros(1, *form))) is None:
+        return
+    trained = [each for each in given if each.requires_grad]
+
+    def call(count: int) -> None:
+        x = zeros(count, *form).detach().requires_grad_(torch.is_grad_enabled())
+        y = train_mlp(options, x, *mlp.parameters)
+        if y.requires_grad:
+            torch.autograd.grad(y, (x, *trained), zeros(count, y.shape[-1], y.dtype, y.device))
+
+    forms = [None if each is None else (each.shape, each.dtype, each.requires_grad) for each in mlp.parameters]
+    yield _Use((options, *forms), weight.device, call, _trained_counts)
 
 
 def _top_k(layer: Any, parent: Module | None, model: Module) -> tuple[int, ...]:

@@ -26,4 +26,4 @@ def test_ranks_agree_with_one_process(tmp_path, device, ranks):
     assert not any(done.returncode for done in results), "\n".join(
         done.stdout + done.stderr[-3000:] for done in results
     )
-    assert [done.stdout.count("passed") for done in results] == [20] * ranks
+    assert [done.stdout.count("passed") for done in results] == [24] * ranks

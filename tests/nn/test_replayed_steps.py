@@ -1,5 +1,6 @@
 """From its third call on, a training pass is one native call, with the bits of the first."""
 
+import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -7,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support import cuda_emulator
+from support.blocks import Mlp, assert_near
 from support.layers import assert_step, step
 from support.operands import randn
 from support.oracle import RECIPES, assert_same
@@ -197,6 +199,73 @@ def test_a_weight_whose_memory_comes_and_goes(replays):
 
     assert_replays(replays, lambda *given: step(layer, *given, call), draw)
     assert_step(layer, *draw(), call)
+
+
+def mlp(recipe, sizes, dtype=BF16, bias=False):
+    rows, width, hidden = sizes
+    block, shapes = Mlp(), ((width, hidden), (width, hidden), (hidden, width))
+    block.gate, block.up, block.down = (torch.nn.Linear(*shape, bias, "cuda", dtype) for shape in shapes)
+    gb.nn.convert(block, recipe, only="*")
+    return block, lambda: [randn(2, rows, width, dtype=BF16, device="cuda") for _ in range(2)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("sizes", [(8, 512, 256), (1101, 1152, 2560), (1024, 2304, 2560)], ids=str)
+def test_a_gated_mlp(replays, recipe, sizes):
+    """Its layers would make six replays."""
+    block, draw = mlp(recipe, sizes, bias=sizes[0] == 1101)
+    assert_replays(replays, lambda *given: step(block, *given), draw, 3)
+    x, grad = draw()
+    found = [step(block, x, grad) for _ in range(3)][-1]
+    assert_near(found, step(gb.nn.unfuse(copy.deepcopy(block)), x, grad), 0.06)
+    assert_near(found, step(gb.nn.dequantize(copy.deepcopy(block)).double(), x.double(), grad.double()), 0.15)
+    with torch.no_grad():
+        assert_replays(replays, lambda x, _: [block(x)], draw, 1)
+        for _ in range(3):
+            assert_same(block(x), found[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", ["tensorwise", "mxfp8"])
+@pytest.mark.parametrize("how", ["autocast", "checkpoint", "offloaded"])
+def test_a_gated_mlp_in_torchs_wrappers(replays, recipe, how):
+    block, draw = mlp(recipe, (64, 256, 384), F32 if how == "autocast" else BF16, bias=True)
+
+    def call(x):
+        if how == "checkpoint":
+            return checkpoint(block, x, use_reentrant=False)
+        with torch.autograd.graph.save_on_cpu() if how == "offloaded" else torch.autocast("cuda", BF16):
+            return block(x)
+
+    assert_replays(replays, lambda *given: step(block, *given, call), draw, 3 + (how == "checkpoint"))
+
+
+@pytest.mark.gpu
+def test_a_known_mlp_lets_no_wrong_call_pass(replays):
+    block, draw = mlp("tensorwise", (64, 256, 384))
+    block.down.float()
+    with torch.autocast("cuda", BF16):
+        assert_replays(replays, lambda *given: step(block, *given), draw, 3)
+    with pytest.raises(TypeError, match="input has dtype"):
+        step(block, *draw())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("earlier", [1, 3])
+def test_a_gated_mlp_in_a_graph(replays, recipe, earlier):
+    block, draw = mlp(recipe, (256, 512, 384))
+    static, given, graph = draw(), draw(), torch.cuda.CUDAGraph()
+    wanted = [step(block, *given) for _ in range(earlier)][-1]
+    before = len(replays)
+    with torch.cuda.graph(graph):
+        captured = step(block, *static)
+    assert len(replays) - before == (3 if earlier > 1 else 0)
+    torch._foreach_copy_(static, given)
+    graph.replay()
+    for got, same in zip(captured, wanted, strict=True):
+        assert_same(got, same)
 
 
 @pytest.mark.gpu

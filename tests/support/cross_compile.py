@@ -11,7 +11,7 @@ import sys
 import torch
 
 import gemm_backends as gb
-from gemm_backends._casts import rebase, relayout, unpack
+from gemm_backends._casts import gate, rebase, relayout, unpack
 from gemm_backends._casts.experts.passes import Passes
 from gemm_backends._casts.finish import Finish
 from gemm_backends._casts.routing.bound import bind_spread
@@ -113,6 +113,10 @@ def cases(device):
         found = passes.gate_backward(h, h[:, 0], runs, "silu", False, (True, True, True, True, False))
         passes.slot_gradients(found.dots, order, order, 4, torch.float32)
 
+    def mlp_gate():
+        g = torch.empty(256, 256, dtype=torch.bfloat16)
+        gate.forward(g, g, "gelu", False), gate.backward(g, g, g, "silu")
+
     def lay_out():
         tiling = device.limits.scale_layouts["tiled_128x4"].tiling((256, 32))
         relayout.lay_out_scales(
@@ -176,6 +180,7 @@ def cases(device):
         "unpack": unpacked,
         "cast both ways": both("rowwise"),
         "experts": experts,
+        "an MLP's gate": mlp_gate,
         "routing": routing,
         "lay out": lay_out,
         "convert": convert,

@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 
 import gemm_backends as gb
-from gemm_backends._casts import rebase, relayout, unpack
+from gemm_backends._casts import gate, rebase, relayout, unpack
 from gemm_backends._casts.experts.passes import Passes
 from gemm_backends._casts.finish import Finish
 from gemm_backends._engine.gemm import Output
@@ -35,6 +35,8 @@ WIDE = (torch.bfloat16, torch.float16, torch.float32)
 ODD_BLOCKS = [(-1, 1), (128, 1), (32, 1), (1, 16), (1, 64), (1, 4096), (4096, 1), (256, 256), (-1, 32), (3, 5), (1, 1)]
 CHECKED = {"gemm_kernel", "large_gemm_kernel", "cast_kernel", "measure_kernel", "maxima_kernel", "cast_both_kernel"}
 CHECKED |= {
+    "gate_kernel",
+    "gate_backward_kernel",
     "pad_kernel",
     "scales_kernel",
     "pack_kernel",
@@ -169,6 +171,11 @@ def expert_passes(device):
         own.slot_gradients(dots, order, order, count, dtype)
 
 
+def mlp_gates(device):
+    g, function = torch.empty(sizes(2, 2**22), dtype=random.choice(WIDE)), random.choice(("silu", "gelu", "gelu_tanh"))
+    gate.forward(g, g, function, True), gate.backward(g, g, g, function)
+
+
 def finishes(device):
     (m, n), groups = sizes(2, 2**22), random.choice((None, 3, 40))
     fusion = {"gate": random.choice(GATES), "out_scaling": random.choice((None, any_block()))}
@@ -232,6 +239,7 @@ def sweep(architecture, calls, compiled):
         *[fused_product] * 8,
         along_k,
         expert_passes,
+        mlp_gates,
     ]:
         call(device)
     kinds = collections.defaultdict(dict)

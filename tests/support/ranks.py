@@ -3,6 +3,7 @@
 python -m support.ranks FOLDER RANK RANKS DEVICE
 """
 
+import copy
 import itertools
 import os
 import sys
@@ -22,6 +23,7 @@ from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import gemm_backends as gb
+from support.blocks import Mlp
 from support.oracle import RECIPES
 
 
@@ -176,7 +178,22 @@ def replicated(mesh, recipe, folder):
     assert_same_state(model, served_model(5))
 
 
-CHECKS = (fsdp, fsdp_in_bf16, tensor_parallel, served, replicated)
+def gated_mlp(mesh, recipe, folder):
+    """On a GPU it stays one node of autograd. Every rank has the same batch."""
+    torch.manual_seed(0)
+    device = mesh.device_type
+    alone, x = gb.nn.convert(Mlp(True, width=32).to(device), recipe, only="*"), torch.randn(16, 32, device=device)
+    alone(x).square().sum().backward()
+    in_shards = fully_shard(copy.deepcopy(alone), mesh=mesh, reshard_after_forward=True)
+    for model in (in_shards, torch.nn.parallel.DistributedDataParallel(copy.deepcopy(alone))):
+        for _ in range(1 if device == "cpu" else 4):
+            model.zero_grad()
+            (result := model(x)).square().sum().backward()
+            assert_near(gradients(model), gradients(alone))
+            assert (result.grad_fn.name() == "_MlpBackward") == (device != "cpu")
+
+
+CHECKS = (fsdp, fsdp_in_bf16, tensor_parallel, served, replicated, gated_mlp)
 
 
 def main(folder, rank, ranks, device):

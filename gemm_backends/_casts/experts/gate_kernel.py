@@ -4,20 +4,13 @@ Casting a square of 128 both ways would keep three float32 squares in registers,
 SM. Instead some CTAs take strips of its rows, and their neighbours strips of its columns, which they find in the cache.
 """
 
-import math
-
 import triton
 import triton.language as tl
 
 from gemm_backends._casts.experts.stores import BLOCK, dealt, load_wide, store_columns, store_rows
+from gemm_backends._casts.gate_triton import gate_terms
 from gemm_backends._casts.grid import span, within
 from gemm_backends._runtime.triton_jit import jit_kernel
-from gemm_backends._spec.problem import GPT_OSS_LIMIT, GPT_OSS_SLOPE
-
-_LIMIT, _SLOPE = tl.constexpr(GPT_OSS_LIMIT), tl.constexpr(GPT_OSS_SLOPE)
-_ROOT_OF_HALF, _NORMAL_PEAK = tl.constexpr(0.5**0.5), tl.constexpr((2 * math.pi) ** -0.5)
-_LOG2_E = tl.constexpr(math.log2(math.e))
-_TANH_SLOPE, _CUBIC = tl.constexpr(2 * (2 / math.pi) ** 0.5), tl.constexpr(0.044715)
 
 
 @triton.jit
@@ -37,25 +30,7 @@ def _gate_at(
         load_wide(h + WIDTH, rows, 2 * WIDTH, columns, inside, VECTOR),
     )
     incoming = load_wide(grad, rows, WIDTH, columns, inside, VECTOR)
-    if GATE == "gpt_oss":
-        g_is_cut, u_is_cut = g > _LIMIT, tl.abs(u) > _LIMIT
-        g, u = tl.where(g_is_cut, _LIMIT, g), tl.where(u_is_cut, tl.where(u < 0, -_LIMIT, _LIMIT), u) + 1.0
-    if GATE == "gelu":
-        share = 0.5 + 0.5 * tl.erf(g * _ROOT_OF_HALF)
-        slope = share + g * _NORMAL_PEAK * tl.exp(-0.5 * g * g)
-    else:  # the share is a sigmoid of g times `mean`, and `rate` is that product's derivative
-        if GATE == "gelu_tanh":
-            mean, rate = (1.0 + g * _CUBIC * g) * _TANH_SLOPE, (1.0 + g * (3 * _CUBIC) * g) * _TANH_SLOPE
-        else:
-            mean = _SLOPE if GATE == "gpt_oss" else 1.0
-            rate = mean
-        root = tl.math.rsqrt(1.0 + tl.exp2(g * (-mean * _LOG2_E)))  # in half the instructions of `exp` and a division
-        share = root * root
-        slope = share + g * share * (1.0 - share) * rate
-    by_g, by_u = slope * u, g * share
-    output = by_u * u
-    if GATE == "gpt_oss":
-        by_g, by_u = tl.where(g_is_cut, 0.0, by_g), tl.where(u_is_cut, 0.0, by_u)
+    output, by_g, by_u = gate_terms(g, u, GATE)
     return incoming, output, by_g, by_u
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gemm_backends._casts.experts.data import BLOCK, SQUARES, GateGradients, Runs
 from gemm_backends._casts.finish import gated
+from gemm_backends._casts.gate import gradients_in_torch
 from gemm_backends._casts.quantize_torch import Quantisation, quantize_into
 from gemm_backends._formats.blocks import padded_to
 from gemm_backends._formats.encodings import E8M0, as_bits, scale_values
@@ -89,11 +90,8 @@ def gate_backward(
         low_g, low_u = GPT_OSS_SLOPE * g.clamp(max=GPT_OSS_LIMIT), u.clamp(-GPT_OSS_LIMIT, GPT_OSS_LIMIT) + 1
         of_g = aten.silu_backward(scaled * low_u, low_g) * ~(g > GPT_OSS_LIMIT)
         of_u = scaled * aten.silu(low_g) / GPT_OSS_SLOPE * ~(u.abs() > GPT_OSS_LIMIT)
-    elif gate == "silu":
-        of_g, of_u = aten.silu_backward(scaled * u, g), scaled * aten.silu(g)
     else:
-        form = "tanh" if gate == "gelu_tanh" else "none"
-        of_g, of_u = aten.gelu_backward(scaled * u, g, approximate=form), scaled * aten.gelu(g, approximate=form)
+        of_g, of_u = gradients_in_torch(g, u, scaled, gate)
     if results.rows is not None:
         _cast(how, torch.cat([of_g, of_u], 1), results.rows)
     if results.dots is not None:
