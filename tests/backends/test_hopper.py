@@ -283,6 +283,10 @@ def test_the_fused_kernel_and_those_for_a_few_tokens_compile(kernel_cache, need)
     fused = dataclasses.replace(fused, out=Matrix.dense(E4M3, (512, 512)), gathers=True)
     code = disassembled(launches_of("prefill", fused, prefill_tiles.Tiles(256, 2))[0], kernel_cache, need)
     assert code.count("GMMA.") == 4 * code.count("gsb0, 0x0") and "STL" not in code
+    stack = gb.explain(512, 1024, 512, "mxfp8", device="sm_90", groups=4, prepared=True).problem
+    rebased = dataclasses.replace(stack.with_epilogue(gate="silu", out_format=form, out_scale=scales), out=fused.out)
+    code = disassembled(launches_of("rebased", rebased, prefill_tiles.Tiles(256, 2))[-1], kernel_cache, need)
+    assert "STL" not in code and "WARPSYNC" not in code, "the compiler has lost sight of whole warps"
     x, ids, weights = Matrix.dense(BF16, (1, 512)), Matrix.dense(torch.int32, (1, 2)), Matrix.dense(F32, (1, 2))
     layer = ExpertLayer(x, gate_up.b, down.b, ids, weights, None, None, x, 512, "gelu")
     before, after = disassembled(few_tokens.both_launches(layer)[0], kernel_cache, need).split("ACQBULK", 1)

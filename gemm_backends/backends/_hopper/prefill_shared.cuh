@@ -53,8 +53,8 @@ struct Shared {
     const int sixteens = a.m / 16, last = 16 * sixteens + threadIdx.x;
     u32 found = last < a.m ? __ldcg(a.flags + last) : 0;
 #pragma unroll 4
-    for (int i = threadIdx.x; i < sixteens; i += kConsumers) {
-      const uint4 some = __ldcg(reinterpret_cast<const uint4*>(a.flags) + i);
+    for (int first = 0; first < sixteens; first += kConsumers) {  // as often in every thread, or later loops spill
+      const uint4 some = __ldcg(reinterpret_cast<const uint4*>(a.flags) + min(first + int(threadIdx.x), sixteens - 1));
       found |= some.x | some.y | some.z | some.w;
     }
     if (found) any_flag = 1;
