@@ -39,7 +39,7 @@ def on_hopper(a, w):
 
     return (
         scratch[at.flags :][:m].bool(),
-        gb.ScaledTensor(part(at.x, m, k, E4M3), part(at.shared_scales, m, k // 32, torch.float32), "1x128"),
+        gb.ScaledTensor(part(at.x, m, k, E4M3), part(at.shared_scales, k // 128, 4 * m, torch.float32).T, "1x128"),
         gb.ScaledTensor(part(at.weight, n, k, E4M3), part(at.tops, n, 1, E8M0), "rowwise"),
     )
 
@@ -84,6 +84,18 @@ def test_only_the_harmed_rows_are_flagged(guard):
     x[4:6, :32], weight[:, :32] = 1e6, 0
     flags, _ = guard(*(gb.quantize(t.to(guard.device), "mxfp8", dtype=E4M3) for t in (x, weight)))
     assert flags.nonzero().flatten().tolist() == [4, 5]
+
+
+@pytest.mark.parametrize("heavy, is_harmed", [(1, False), (32, False), (64, True)])
+def test_small_losses_all_along_a_row_add_up(guard, heavy, is_harmed):
+    """192 values lose 2^-10 each, beside 2880 of 128: that is 2.7e-5 of the norm, times their `heavy` columns."""
+    place = torch.arange(4096)
+    is_top, is_lost = place % 128 < 32, place % 16 == 0
+    codes, scales = torch.where(is_lost, 2.0**-9, 256).to(E4M3), (126 + is_top[::32]).to(torch.uint8)
+    a = gb.ScaledTensor(codes.repeat(2, 1), scales.repeat(2, 1), "mxfp8").to(guard.device)
+    weight = torch.where(is_lost, float(heavy), 1).mul(~is_top).repeat(16, 1)
+    flags, _ = guard(a, gb.quantize(weight.to(guard.device), "mxfp8", dtype=E4M3))
+    assert flags.tolist() == [is_harmed] * 2
 
 
 # What the search varies. Few distinct codes make roundings add up, and a weight of rank one keeps them in step.

@@ -177,7 +177,7 @@ def test_ragged_rows_are_each_computed_once_whichever_are_flagged(hopper_kernels
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
-@pytest.mark.parametrize("k", [144, 4368])
+@pytest.mark.parametrize("k", [144, 4368, 16400])
 def test_ragged_wide_input_is_quantised_as_quantize_would(hopper, prefer, dtype, k):
     """An identity weight shows every value. Rows with a huge block are flagged, and so come out as plain MXFP8."""
     prefer("rebased")

@@ -1,5 +1,6 @@
 """The re-basing passes in front of the prefill kernel. See rebase_tokens.cu and rebase_weight.cu."""
 
+import dataclasses
 import itertools
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import torch
 from gemm_backends._formats.blocks import ceil_div, next_power_of_2, round_up
 from gemm_backends._formats.encodings import E8M0, ENCODINGS
 from gemm_backends._runtime import cuda_source
-from gemm_backends._runtime.arguments import Place, Struct
+from gemm_backends._runtime.arguments import I64, Place, Struct
 from gemm_backends._runtime.launches import GIVEN, Function, Launch, Places, in_scratch
 from gemm_backends._spec import rebased
 from gemm_backends._spec.device import Device
@@ -19,7 +20,7 @@ CODES = 16  # that a thread takes at once. K must be a multiple.
 _WEIGHT_THREADS, _SUMMING_THREADS, _ROW_LANES = 128, 1024, 8
 _STRIP, _SPAN = 64, 32 * CODES  # the rows and columns of a CTA that shifts the weight
 _MIN_THREADS, _MAX_THREADS = 64, 256  # for the activations
-_FEW_ROWS = 512
+_FEW_ROWS, _LONE_ROWS = 512, 128  # each of the second has an SM to itself
 
 
 class Scratch(NamedTuple):
@@ -48,7 +49,8 @@ def tokens(problem: Problem, span: int) -> Operand:
     """The activations afterwards, with scales for every `span` of K: 32, or for rows that have no flag 128."""
     m, k, dtype = problem.m, problem.k, problem.a.data.dtype
     data = rebased.codes_like(Matrix.dense(dtype if dtype in ENCODINGS else torch.float8_e4m3fn, (m, k)))
-    return Operand(data, Matrix.dense(E8M0 if span == 32 else torch.float32, (m, data.strides[0] // span)), (1, span))
+    scale = Matrix.dense(E8M0 if span == 32 else torch.float32, (m, data.strides[0] // span))
+    return Operand(data, scale if span == 32 else dataclasses.replace(scale, strides=(1, m)), (1, span))
 
 
 def seconds(problem: Problem, device: Device) -> float:
@@ -77,8 +79,8 @@ def passes(problem: Problem) -> Passes:
         launches = _weight_launches(problem, {"codes": weight, "tops": tops, "norms": norms, "sums": sums})
     else:
         launches, weight, tops, norms = [], GIVEN.b, GIVEN.b_scale, GIVEN.norms
-    places: Struct = {"norms": norms, "codes": x, "shared_scales": shared_scales, "scales_out": scales, "flags": flags}
-    launches.append(_tokens_launch(problem, places))
+    places: Struct = {"norms": norms, "codes": x, "shared_scales": shared_scales, "shared_stride": I64(problem.m)}
+    launches.append(_tokens_launch(problem, places | {"scales_out": scales, "flags": flags}))
     unflagged = GIVEN._replace(a=x, b=weight, a_scale=shared_scales, b_scale=tops)
     given_scales = GIVEN.given_scale if problem.b.given_scale else GIVEN.b_scale
     return Passes(launches, unflagged, GIVEN._replace(a=x, a_scale=scales, b_scale=given_scales), flags)
@@ -88,7 +90,8 @@ def _tokens_shape(problem: Problem) -> tuple[int, int]:
     """A CTA's rows and threads. Two rows share the loads of the norms, but a few must be spread over all the SMs."""
     pieces = ceil_div(problem.k, CODES)
     if problem.groups is None and problem.m <= _FEW_ROWS:
-        return 1, round_up(ceil_div(pieces, ceil_div(pieces, 2 * _MAX_THREADS)), 32)
+        most = (4 if problem.m <= _LONE_ROWS else 2) * _MAX_THREADS  # each further turn along a row takes over 1 us
+        return 1, round_up(ceil_div(pieces, ceil_div(pieces, most)), 32)
     return 2, min(max(next_power_of_2(pieces), _MIN_THREADS), _MAX_THREADS)
 
 

@@ -20,7 +20,8 @@ struct Arguments {
   int m, k;
   const u32* norms;
   uint4* codes;
-  float* shared_scales;
+  float* shared_scales;  // [K / 128, `shared_stride`], so that a stage of the GEMM finds its rows' in one run
+  i64 shared_stride;
   u8 *scales_out, *flags;
   Stack stack;  // which steps from norms to norms
   const int* rows;
@@ -84,7 +85,7 @@ inline __device__ void write_rows(const Arguments& a, const u32* last_norms, Tot
     const u32 start = first + threadIdx.x % 32 * kCodes;
     Words<kLoads> loaded[ROWS];
     Words<2> norm_words;
-    u32 scales[ROWS] = {};
+    u32 scales[ROWS] = {}, loss = 0;
     if (start < a.k) {
 #pragma unroll
       for (int i = 0; i < ROWS; ++i) {
@@ -94,8 +95,7 @@ inline __device__ void write_rows(const Arguments& a, const u32* last_norms, Tot
       }
       if (kShares) norm_words.load(a.norms + start / 2);
       // Only `prepare` re-bases a stack, and it has checked each weight's loss.
-      if (kShares && !GROUPED && start % 128 == 0)
-        totals[2 * ROWS] += load_wide(a.norms, kBfloat16, a.length() + start / 128);
+      if (kShares && !GROUPED) loss = load_bits(a.norms, kBfloat16, a.length() + start / 128);
     }
     float norms[kCodes];
     unpack_norms(norm_words, norms);
@@ -111,12 +111,27 @@ inline __device__ void write_rows(const Arguments& a, const u32* last_norms, Tot
       const u64 place = i64{a.row(i)} * a.length() + start;
       a.codes[place / kCodes] = joined(codes);
       if (start % 32 == 0) a.scales_out[place / 32] = scales[i];
-      if (kShares && start % 128 == 0) a.shared_scales[place / 128] = power_of_two(scales[i]);
+      if (kShares && start % 128 == 0)
+        a.shared_scales[start / 128 * a.shared_stride + a.row(i)] = power_of_two(scales[i]);
     }
+    pin(loss);  // so that nothing above waits for it
+    if (start % 128 == 0) totals[2 * ROWS] += from_bits(kBfloat16, loss);
   }
 }
 
+// If this holds in every thread, then by Cauchy and Schwarz their sums are well within the limits.
+inline __device__ bool is_clearly_safe(const Totals& own) {
+  bool is_safe = own[2 * ROWS] <= MAX_WEIGHT_LOSS * MAX_WEIGHT_LOSS / THREADS;
+#pragma unroll
+  for (int i = 0; i < ROWS; ++i) {
+    const float least_norm = own[2 * i] * (sqrtf(2 * THREADS) / MAX_ROW_LOSS), size = own[2 * i + 1];
+    is_safe &= (least_norm == 0 || least_norm * least_norm < size) && size <= 0x1p126f / THREADS;
+  }
+  return is_safe;
+}
+
 inline __device__ bool is_any_row_harmed(const Totals& totals) {
+  if (!__syncthreads_or(!is_clearly_safe(totals))) return false;
   __shared__ Totals of_warps[THREADS / 32];
 #pragma unroll
   for (int i = 0; i <= 2 * ROWS; ++i) {
@@ -165,7 +180,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, (kLoads == 4 && THREADS <=
     if (const int start = threadIdx.x * kCodes + i / ROWS * kSpan; start < a.k) prefetch(a.source(i % ROWS, start));
   }
   if (!GROUPED && ROWS == 1 && blockIdx.x < 8) {
-    for (int i = (blockIdx.x * THREADS + threadIdx.x) * 64; i < a.k; i += 8 * THREADS * 64)
+    const int count = a.length() + a.length() / 128;
+    for (int i = (blockIdx.x * THREADS + threadIdx.x) * 16; i < count; i += 8 * THREADS * 16)
       prefetch(reinterpret_cast<const u8*>(a.norms + i / 2));
   }
   if (!GATHERS) wait_for_previous_kernel();
