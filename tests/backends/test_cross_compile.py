@@ -42,7 +42,7 @@ BEFORE_3_7 = {
     "gfx1250": (None,) * 5,
     "sm_121": INSTRUCTIONS["sm_86"],
 }
-EVERY_KERNEL_ON = ("gfx942", "gfx950", "sm_80", "sm_89", "sm_100")
+EVERY_KERNEL_ON = ("gfx942", "gfx950", "sm_89", "sm_100")
 SAMPLE = ("blockwise", "decode", "grouped", "experts' first", "cast")  # for the others, without --thorough
 KINDS = {
     "rowwise": 0,
