@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from calibration import cases, fit
-from calibration.candidates import quickest
 from calibration.measure import measure
 
 from gemm_backends._runtime import probe
@@ -44,7 +43,7 @@ def refit(path: Path, held_out: bool) -> dict[str, Any]:
 
     def compare(title: str, some: list[cases.Timed], numbers: fit.Numbers) -> None:
         fitted = fit.with_numbers(device, numbers)
-        picks = [quickest(fit.predicted(each, fitted)) for each in some]
+        picks = [fit.picked(each, fitted) for each in some]
         print(f"{card}, {len(some)} {title}\n  as timed: {fit.Regret.of(some, [each.pick for each in some])}")
         print(f"  fitted:   {fit.Regret.of(some, picks)}")
         for each, pick in zip(some, picks, strict=True):
@@ -78,7 +77,7 @@ def main() -> None:
     if "measure" in options.steps:
         drawn = (
             *cases.further(options.weights // 12),
-            *cases.middling(options.weights // 4),
+            *cases.middling(options.weights // 4, options.weights * 3 // 20),
             *cases.drawn(options.weights),
         )
         print("wrote", measure([*cases.headline(), *drawn], options.folder, options.seconds))

@@ -152,7 +152,7 @@ def dense_speeds(session: Session, case: tuple[dict[str, Any], int, int]) -> Row
         | timed("a decode step", decode_step, 1, in_graphs)
         | timed(f"a decode step of {batch} sequences", decode_step, batch, in_graphs)
         | timed("the same with no mask", functools.partial(decode_step, masked=False), batch, in_graphs)
-        | timed("a decode step in eager mode", decode_step, 1, functools.partial(session.time_host, repeats=1))
+        | timed("a decode step in eager mode", decode_step, 1, functools.partial(session.time_host, repeats=3))
     )
 
 

@@ -15,7 +15,7 @@ from gemm_backends._engine.planner import every_plan
 from gemm_backends._engine.ranges import Ranges
 from gemm_backends._engine.steps import steps_seconds
 from gemm_backends._formats.blocks import WHOLE
-from gemm_backends._ops.linear_plan import QUANTISING_MUST_GAIN
+from gemm_backends._ops.linear_plan import quantising_must_gain
 from gemm_backends._spec.device import Device
 from gemm_backends._spec.plan import Plan
 from gemm_backends.backends import Matrix, Operand
@@ -75,14 +75,14 @@ def ways(case: Case, device: Device) -> list[Way]:
     ]
 
 
-def handicap(name: str) -> float:
+def handicap(name: str, case: Case) -> float:
     """The speed that is given up for the accuracy of wide activations, and for `hopper`'s kernels."""
-    quantising = QUANTISING_MUST_GAIN if name.startswith(_QUANTISED) else 1
+    quantising = quantising_must_gain(case.m) if name.startswith(_QUANTISED) else 1
     return quantising * (BESIDE_HOPPER if name.removeprefix(_QUANTISED).startswith("triton") else 1)
 
 
-def quickest(us: dict[str, float]) -> str:
-    return min(us, key=lambda name: us[name] * handicap(name))
+def quickest(us: dict[str, float], case: Case) -> str:
+    return min(us, key=lambda name: us[name] * handicap(name, case))
 
 
 def parse(name: str) -> tuple[bool, str, str, tuple[int, ...]]:

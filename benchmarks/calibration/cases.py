@@ -107,14 +107,20 @@ def drawn(weights: int, seed: int = 0) -> list[Case]:
     return cases
 
 
-def middling(weights: int, seed: int = 2) -> list[Case]:
-    """`linear` with a model's weights between decode and prefill, where the tiles are many and the choice is close."""
-    generator, cases = random.Random(seed), []
-    for _, recipe in zip(range(weights), itertools.cycle(("rowwise", "blockwise", "mxfp8"))):
-        n, k = (_size(generator, 2560, 28672, 128) for _ in range(2))
-        cases += [
-            Case("linear", recipe, _size(generator, *rows), n, k) for rows in ((40, 128), (129, 320), (257, 1024))
-        ]
+def middling(weights: int, small_weights: int) -> list[Case]:
+    """`linear` with a model's weights between decode and prefill, where the tiles are many and the choice is close.
+
+    Fixed costs decide it for the small ones.
+    """
+    cases = []
+    for seed, count, widths, bands in (
+        (2, weights, (2560, 28672), ((40, 128), (129, 320), (257, 1024))),
+        (3, small_weights, (2048, 10240), ((40, 128), (129, 256), (257, 640))),
+    ):
+        generator = random.Random(seed)
+        for _, recipe in zip(range(count), itertools.cycle(("rowwise", "blockwise", "mxfp8"))):
+            n, k = (_size(generator, *widths, 128) for _ in range(2))
+            cases += [Case("linear", recipe, _size(generator, *rows), n, k) for rows in bands]
     return cases
 
 

@@ -48,12 +48,16 @@ class Regret(NamedTuple):
 
 
 def regret(timed: Timed, pick: str) -> float:
-    best = quickest(timed.us)
-    return timed.us[pick] * handicap(pick) / (timed.us[best] * handicap(best)) - 1
+    scores = {name: us * handicap(name, timed.case) for name, us in timed.us.items()}
+    return scores[pick] / min(scores.values()) - 1
 
 
 def predicted(timed: Timed, device: Device) -> dict[str, float]:
     return {name: us for way in ways(timed.case, device) for name, us in way.predicted(device).items()}
+
+
+def picked(timed: Timed, device: Device) -> str:
+    return quickest(predicted(timed, device), timed.case)
 
 
 def defaults() -> Numbers:
@@ -92,7 +96,7 @@ class _Table:
         self.ways: list[tuple[Way, list[str], int, set[str]]] = []  # with its rows' names, first row and models
         rows = []
         for index, timed in enumerate(timings):
-            least = min(us * handicap(name) for name, us in timed.us.items())
+            least = min(us * handicap(name, timed.case) for name, us in timed.us.items())
             for way in ways(timed.case, start):
                 start.costs.read = set()
                 guesses = way.predicted(start)
@@ -101,10 +105,11 @@ class _Table:
                 self.ways.append((way, list(guesses), len(rows), start.costs.read))
                 for name, guess in guesses.items():
                     us = timed.us.get(name) or max(guess, _UNTIMED * least)
-                    lost = us * handicap(name) / least - 1
+                    margin = handicap(name, timed.case)
+                    lost = us * margin / least - 1
                     loss = lost + _LARGE_REGRET * min(lost, 1) ** 2
                     slower = timed.case in published and us > _NOISE * timed.us[timed.pick]
-                    rows.append((index, math.log(us), name in timed.us, math.log(handicap(name)), loss, slower))
+                    rows.append((index, math.log(us), name in timed.us, math.log(margin), loss, slower))
         case, self.measured, self.timed, self.handicaps, self.losses, slower = torch.tensor(rows, dtype=torch.float64).T
         self.case, self.cases, self.slower = case.long(), len(timings), slower.bool()
 

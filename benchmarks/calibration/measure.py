@@ -78,12 +78,12 @@ def _forcing(candidate: str) -> Iterator[None]:
 def _shortlist(case: Case, description: Device) -> dict[str, float]:
     """With their predicted microseconds."""
     routes = [way.predicted(description) for way in ways(case, description)]
-    least = min(us * handicap(name) for route in routes for name, us in route.items())
+    least = min(us * handicap(name, case) for route in routes for name, us in route.items())
     return {
         name: us
         for route in routes
         for rank, (name, us) in enumerate(list(route.items())[:_MOST_TILES])
-        if us * handicap(name) <= least * (_FAR_TILE if rank else _FAR_ROUTE)
+        if us * handicap(name, case) <= least * (_FAR_TILE if rank else _FAR_ROUTE)
         or (name.startswith("triton") and case in _PUBLISHED and us < min(8 * least, _GRAPH_US))
     }
 
@@ -179,10 +179,10 @@ def time_case(case: Case, description: Device, device: torch.device, graphs: Gra
         for name in shuffler.sample(racing, len(racing)):
             time.sleep(_REST_SECONDS[case.m > 64])
             samples[name].append(timers[name]())
-        least = min(min(times) * handicap(name) for name, times in samples.items())
+        least = min(min(times) * handicap(name, case) for name, times in samples.items())
         racing = [name for name in racing if min(samples[name]) <= _OUT_OF_THE_RACE * least]
     medians = {name: float(f"{statistics.median_low(times):.4g}") for name, times in samples.items()}
-    return Timed(case, quickest(predicted), medians)
+    return Timed(case, quickest(predicted, case), medians)
 
 
 def _compile(claims: Path | None, deadline: float, case: Case) -> None:

@@ -32,8 +32,15 @@ from gemm_backends._spec.plan import OperandSteps, Plan
 from gemm_backends._spec.problem import Matrix
 from gemm_backends._spec.rows import ALIGNED_ROWS
 
-# Wide activations are more accurate, and save a launch whose host time the predictions leave out.
-QUANTISING_MUST_GAIN = 1.1
+_SMALL_BATCH = 64
+
+
+def quantising_must_gain(rows: int) -> float:
+    """Wide activations are more accurate, and save a launch whose host time the predictions leave out.
+
+    Beyond a small batch, their kernel's time is the harder to predict, and most of a model's layers quantise anyway.
+    """
+    return 1.1 if rows <= _SMALL_BATCH else 1.02
 
 
 @dataclass(frozen=True)
@@ -201,7 +208,7 @@ def _beats_any_wide(plan: LinearPlan) -> bool:
     """Even at the card's peak rate in 16 bits, so that wide activations need no plan."""
     gemm = plan.gemm
     least = 2 * gemm.timed_rows * gemm.problem.n * gemm.problem.k / gemm.device.rates.bf16_tflops / 1e12
-    return gemm.ranges is not None and plan.seconds * QUANTISING_MUST_GAIN < least
+    return gemm.ranges is not None and plan.seconds * quantising_must_gain(gemm.timed_rows) < least
 
 
 def plan_linear(
@@ -260,7 +267,8 @@ def plan_linear(
             refusals.append(error)
     if not plans:
         raise refusals[0]
-    best = min(plans, key=lambda plan: plan.seconds * (1 if plan.how is None else QUANTISING_MUST_GAIN))
+    margin = quantising_must_gain(plans[0].gemm.timed_rows)
+    best = min(plans, key=lambda plan: plan.seconds * (1 if plan.how is None else margin))
     return dataclasses.replace(best, rivals=tuple(plan.gemm for plan in plans if plan is not best))
 
 

@@ -90,7 +90,9 @@ class Device:
         """The predicted time of this much work, in `tiles` of 128 x 128 over `m` rows."""
         speed, rates = self.costs.get(f"{backend}.{route}") or self.costs[backend], self.rates
         arithmetic = (bf16_flops / rates.bf16_tflops + fp8_flops / rates.fp8_tflops) / 1e12 / speed.compute
-        if getattr(speed, "wave_k_us", 0) and tiles > self.multiprocessors and self.is_measured:
+        # With fewer tiles the library takes smaller ones, or splits K.
+        fills_a_wave = tiles > self.multiprocessors * (2 / 3 if m > 128 else 1)
+        if getattr(speed, "wave_k_us", 0) and fills_a_wave and self.is_measured:
             arithmetic = ceil_div(tiles, self.multiprocessors) * (speed.wave_us + speed.wave_k_us * k / 1024) / 1e6
             arithmetic *= self.empty_rows_factor(m)
         memory = moved_bytes / rates.bandwidth_gb_s / 1e9 / speed.bandwidth

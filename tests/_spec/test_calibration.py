@@ -58,7 +58,7 @@ def test_a_limits_file_overrides_what_it_names_and_no_more(overlay, card):
 def test_the_picks_are_near_the_best_of_the_stored_timings(path):
     machine, timings = cases.read(path)
     card, published = machine["card"], set(cases.headline())
-    picks = [quickest(fit.predicted(each, probe.describe(card))) for each in timings]
+    picks = [fit.picked(each, probe.describe(card)) for each in timings]
     regret = fit.Regret.of(timings, picks)
     assert regret.mean < 0.025 and regret.worst < 0.45 and regret.untimed <= len(timings) / 100, regret
     for (case, old, us), pick in zip(timings, picks, strict=True):
@@ -77,9 +77,9 @@ def test_a_fit_learns_that_a_library_is_slow_and_gives_the_same_numbers_again():
         guesses = fit.predicted(Timed(case := Case("matmul", "tensorwise", *size), "", {}), start)
         near = ("cublaslt tensorwise", "hopper prefill")
         us = {name: us * (1.4 if "cublaslt" in name else 1) for name, us in guesses.items() if name.startswith(near)}
-        timings.append(Timed(case, quickest(guesses), us))
+        timings.append(Timed(case, quickest(guesses, case), us))
     numbers = fit.fit(timings, device, rounds=2)
-    picks = [quickest(fit.predicted(each, fit.with_numbers(device, numbers))) for each in timings]
+    picks = [fit.picked(each, fit.with_numbers(device, numbers)) for each in timings]
     assert fit.Regret.of(timings, [each.pick for each in timings]).mean > 0.1
     assert fit.Regret.of(timings, picks).worst < 0.02
     assert not any(model.startswith(("hopper.decode", "triton")) for model, _ in numbers)  # which were not timed
