@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from gemm_backends._formats.encodings import WIDE_DTYPES, check_dtype
 from gemm_backends._formats.tensor import check_device, check_tensor
@@ -37,6 +38,13 @@ def check_output(
     if out_dtype is not None and out_dtype != out.dtype:
         raise ValueError(f"out_dtype is {out_dtype} but out holds {out.dtype}; wanted them equal")
     return out.dtype
+
+
+def check_no_tangent(function: str, **tensors: Tensor | None) -> None:
+    """Kernels and operators would drop it in silence."""
+    for name, tensor in tensors.items() if forward_ad._current_level >= 0 else ():
+        if tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None:
+            raise ValueError(f"{name} carries a forward-mode tangent; {function} is differentiable backward only")
 
 
 def check_writable(out: Tensor) -> None:

@@ -10,6 +10,7 @@ from gemm_backends._formats.blocks import grid_shape, round_up
 from gemm_backends._formats.encodings import E4M3_OF_FAMILY
 from gemm_backends._formats.stored import Stored
 from gemm_backends._formats.views import as_matrix
+from gemm_backends._ops.checks import check_no_tangent
 from gemm_backends._ops.dispatch import LIBRARY, define, is_recording
 from gemm_backends._ops.expert_step import Gradients, Kept, Layer, Step, rows_dtype, with_down_bias
 from gemm_backends._ops.replayed import replayed
@@ -33,6 +34,8 @@ def train_experts(
     backend: str | None,
 ) -> Tensor:
     """`moe` of wide stacks, as `dtype`, for checked arguments. Differentiable once, in all that are not integers."""
+    check_no_tangent("an FP8 layer", x=x, gate_up=gate_up, down=down, expert_weights=weights)
+    check_no_tangent("an FP8 layer", gate_up_bias=biases[0], down_bias=biases[1])
     wanted = Gradients(*(each is not None and each.requires_grad for each in (x, gate_up, down, weights, *biases)))
     flips = wanted.flips if keep_casts and torch.is_grad_enabled() and not is_recording() else (False, False)
     if down.shape[2] == 0:  # one idle unit leaves just the bias

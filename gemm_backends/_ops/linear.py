@@ -27,7 +27,7 @@ from gemm_backends._formats.tensor import ScaledTensor, check_device, check_scal
 from gemm_backends._formats.views import as_matrix
 from gemm_backends._ops import calls, dispatch
 from gemm_backends._ops.calls import replay
-from gemm_backends._ops.checks import check_options, check_writable
+from gemm_backends._ops.checks import check_no_tangent, check_options, check_writable
 from gemm_backends._ops.dispatch import LIBRARY, active_modes, is_dynamo_compiling
 from gemm_backends._ops.epilogue import (
     FORMAT_SCHEMA,
@@ -127,10 +127,7 @@ def linear(
     )
     held, flipped = weight_storage(weight, True, partner_of(mode, given), precision)
     differentiable = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
-    if forward_ad._current_level >= 0 and any(
-        t is not None and forward_ad.unpack_dual(t).tangent is not None for t in (x, bias)
-    ):
-        raise ValueError("x or bias carries a forward-mode tangent; linear supports backward differentiation only")
+    check_no_tangent("linear", x=x, bias=bias)
     if out is not None:
         check_writable(out)
     if differentiable:
@@ -184,6 +181,8 @@ def check_linear_of_scaled(x: ScaledTensor, b: ScaledTensor, bias: Any, _: None,
 
 
 def _linear_of_scaled(x: ScaledTensor, weight: ScaledTensor, bias: Any, out: Any, options: Options) -> Any:
+    if isinstance(bias, Tensor):
+        check_no_tangent("linear", bias=bias)
     if not (isinstance(bias, Tensor) and bias.requires_grad and torch.is_grad_enabled()):
         return gemm(check_linear_of_scaled, x, weight.T, bias, None, out, options)
     output = check_linear_of_scaled(x, weight.T, bias, None, out, options)

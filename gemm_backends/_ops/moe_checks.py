@@ -4,14 +4,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from gemm_backends._casts.routing.tiles import MAX_SLOTS
 from gemm_backends._formats.blocks import Block, Scaling, parse_block
 from gemm_backends._formats.encodings import WIDE_DTYPES, check_dtype
 from gemm_backends._formats.format import ALL_FORMATS
 from gemm_backends._formats.tensor import ScaledTensor, check_device, check_tensor
-from gemm_backends._ops.checks import check_options, check_writable
+from gemm_backends._ops.checks import check_no_tangent, check_options, check_writable
 from gemm_backends._ops.quantize import check_wide_input
 from gemm_backends._spec.problem import GATES, Gate
 
@@ -63,8 +62,8 @@ def check_tensors(
         check_device(name, tensor.device, "x", x.device)
         if tuple(tensor.shape) != shape:
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}; wanted {shape}")
-        _check_no_tangent(name, tensor)
-    _check_no_tangent("x", x)
+        check_no_tangent("moe", **{name: tensor})
+    check_no_tangent("moe", x=x)
     if out is not None:
         check_writable(out)
 
@@ -93,8 +92,3 @@ def _check_ids(ids: Tensor, x: Tensor, experts: int) -> None:
         raise ValueError(f"expert_ids has shape {tuple(ids.shape)}; wanted [{wanted}] for x {tuple(x.shape)}")
     if not torch.compiler.is_compiling() and max(ids.numel(), experts) > MAX_SLOTS:
         raise ValueError(f"expert_ids has {ids.numel()} slots for {experts} experts; wanted at most 2^30 of each")
-
-
-def _check_no_tangent(name: str, tensor: Tensor) -> None:
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
-        raise ValueError(f"{name} carries a forward-mode tangent; moe supports backward differentiation only")

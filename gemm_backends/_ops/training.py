@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gemm_backends._formats.views import as_matrix
 from gemm_backends._ops import training_passes as passes
+from gemm_backends._ops.checks import check_no_tangent
 from gemm_backends._ops.dispatch import LIBRARY, active_modes, define, is_dynamo_compiling, is_recording, must_dispatch
 from gemm_backends._ops.linear import bias_gradient
 from gemm_backends._ops.replayed import replayed
@@ -21,6 +22,7 @@ def train_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, recipe: str, dtype: torch.dtype, backend: str | None = None
 ) -> Tensor:
     """`x [..., K] @ weight [N, K].T + bias` as `dtype`, for checked arguments. Differentiable once, in all three."""
+    check_no_tangent("an FP8 layer", x=x, weight=weight, bias=bias)
     if is_recording():
         return _whole_operator(x, weight, bias, recipe, dtype, backend)  # type: ignore[no-any-return]
     options = (recipe, backend, dtype, is_direct(x, weight, bias))

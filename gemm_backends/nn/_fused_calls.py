@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.nn import Module
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
@@ -180,6 +181,8 @@ def _joint_of(layers: Sequence[Any]) -> Joint | None:
     """Theirs, if one product with it does all that calling them would."""
     if is_dynamo_compiling() or _global_forward_hooks or _global_forward_pre_hooks or active_modes():
         return None
+    if forward_ad._current_level >= 0:  # the layers refuse a tangent
+        return None
     first = layers[0]
     held: Any = _own_weight(first)
     joint: Joint | None = held and held.joint
@@ -209,17 +212,20 @@ def _input(x: Any, joint: Joint) -> Tensor | None:
 def _gate_of(module: Any, activation: Any, joint: Joint) -> Gate | None:
     if joint.sizes[0] != joint.sizes[1]:  # which broadcast, or fail
         return None
-    return gate_named(module, activation)
+    activation = activation_of(module, activation)
+    return None if isinstance(activation, Module) and not is_bare(activation) else gate_named(activation)
 
 
-def gate_named(module: Any, activation: Any) -> Gate | None:
-    """The gate that a `GatedMlp`'s activation is now, if a call of it would do nothing else."""
+def activation_of(module: Any, activation: Any) -> Any:
+    """The module or function that a `GatedMlp`'s is now."""
     if isinstance(activation, str):
-        activation = module._modules.get(activation) or module.__dict__.get(activation)
+        return module._modules.get(activation) or module.__dict__.get(activation)
+    return activation
+
+
+def gate_named(activation: Any) -> Gate | None:
     if not isinstance(activation, Module):
         return next((gate for function, gate in _FUNCTIONS.items() if function is activation), None)
-    if not is_bare(activation):
-        return None
     if type(activation) is torch.nn.GELU:
         return _GELUS.get(activation.approximate)
     return _CLASSES.get((type(activation).__module__, type(activation).__name__))

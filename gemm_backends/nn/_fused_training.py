@@ -5,6 +5,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.nn import Module
 from torch.nn.modules import module as modules
 from torch.utils._device import DeviceContext
@@ -17,14 +18,14 @@ from gemm_backends._runtime.probe import describe
 from gemm_backends._spec.problem import Gate
 from gemm_backends.nn._checks import autocast_dtype
 from gemm_backends.nn._dataflow import GatedMlp
-from gemm_backends.nn._fused_calls import gate_named, is_bare
+from gemm_backends.nn._fused_calls import activation_of, gate_named, is_bare
 from gemm_backends.nn._linear import Linear
 
 _FORWARD = Linear.forward
 _GLOBAL_HOOKS = [
     getattr(modules, f"_global_{kind}_hooks") for kind in ("forward", "forward_pre", "backward", "backward_pre")
 ]
-_was_watched: WeakKeyDictionary[Module, bool] = WeakKeyDictionary()  # in its last call under saved-tensor hooks
+_was_fused: WeakKeyDictionary[Module, bool] = WeakKeyDictionary()  # in its last call under saved-tensor hooks
 
 
 class TrainedMlp(NamedTuple):
@@ -35,8 +36,8 @@ class TrainedMlp(NamedTuple):
 
 
 def run_trained_mlp(module: Any, found: GatedMlp, written: Any, arguments: Any, named: Any) -> Any:
-    if len(arguments) == 1 and not named and type(x := arguments[0]) is Tensor and not _is_watched(module):
-        mlp = trained_mlp(module, found)
+    if len(arguments) == 1 and not named and type(x := arguments[0]) is Tensor and not _is_transformed():
+        mlp = _unwatched(module, found)
         if mlp and not x.is_nested and (result := _product(mlp, x)) is not None:
             return result
     return written(module, *arguments, **named)
@@ -51,19 +52,23 @@ def _product(mlp: TrainedMlp, x: Tensor) -> Tensor | None:
     return None if options is None else train_mlp(options, x, *given)
 
 
-def _is_watched(module: Module) -> bool:
-    """Whether a tracer, a mode or a global hook would miss the layers' calls.
+def _is_transformed() -> bool:
+    is_traced = is_dynamo_compiling() or torch._C._is_tracing()
+    return is_traced or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
-    A checkpoint must save the same tensors when it runs again, though a mode may cover only one of the two passes.
+
+def _unwatched(module: Module, found: GatedMlp) -> TrainedMlp | None:
+    """`trained_mlp`, unless a mode or a global hook would miss the layers' calls.
+
+    A checkpoint must save the same tensors when it runs again, though a mode or a hook may cover only one pass.
     """
-    if is_dynamo_compiling() or torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
-        return True
-    is_watched = bool(active_modes()) or any(_GLOBAL_HOOKS) or _has_function_mode()
-    if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
-        if torch._C._current_graph_task_id() != -1:
-            return _was_watched.get(module, is_watched)
-        _was_watched[module] = is_watched
-    return is_watched
+    is_saving = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    if is_saving and torch._C._current_graph_task_id() != -1 and module in _was_fused:
+        return trained_mlp(module, found, heeds_hooks=False) if _was_fused[module] else None
+    mlp = None if active_modes() or any(_GLOBAL_HOOKS) or _has_function_mode() else trained_mlp(module, found)
+    if is_saving:
+        _was_fused[module] = mlp is not None
+    return mlp
 
 
 def _has_function_mode() -> bool:
@@ -72,30 +77,23 @@ def _has_function_mode() -> bool:
     return count > 1 or (count == 1 and type(torch._C._get_function_stack_at(0)) is not DeviceContext)
 
 
-def trained_mlp(module: Any, found: object) -> TrainedMlp | None:
+def trained_mlp(module: Any, found: object, heeds_hooks: bool = True) -> TrainedMlp | None:
     """None unless calling its layers and its activation would do no more than `train_mlp`."""
     if not isinstance(found, GatedMlp) or Linear.forward is not _FORWARD:
         return None
     child = module._modules.get
     gate, up, down = layers = child(found.layers[0]), child(found.layers[1]), child(found.down)
     for layer in layers:
-        if type(layer) is not Linear or not is_bare(layer) or _has_backward_hooks(layer):
+        if type(layer) is not Linear or layer.recipe != gate.recipe or layer.backend != gate.backend:
             return None
-        if layer.recipe != gate.recipe or layer.backend != gate.backend:
+    activation = activation_of(module, found.activation)
+    for each in (*layers, activation) if heeds_hooks else ():
+        if isinstance(each, Module) and (not is_bare(each) or each._backward_hooks or each._backward_pre_hooks):
             return None
-    activation = (
-        child(found.activation) or vars(module).get(found.activation) if type(found.activation) is str else None
-    )
-    if isinstance(activation, Module) and _has_backward_hooks(activation):
-        return None
-    if (function := gate_named(module, found.activation)) is None:
+    if (function := gate_named(activation)) is None:
         return None
     parameters = gate.weight, up.weight, down.weight, gate.bias, up.bias, down.bias
     return TrainedMlp(gate.recipe, gate.backend, function, parameters)
-
-
-def _has_backward_hooks(module: Module) -> bool:
-    return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
 def call_options(mlp: TrainedMlp, x: Tensor) -> Options | None:

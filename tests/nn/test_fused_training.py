@@ -11,6 +11,7 @@ from support.blocks import MetasMlp, Mlp, Projections, assert_near
 from support.layers import step
 from support.operands import randn
 from support.oracle import RECIPES, assert_same
+from torch.autograd import forward_ad
 from torch.nn.modules import module as modules
 from torch.overrides import BaseTorchFunctionMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -140,6 +141,28 @@ def test_a_mode_over_one_pass_of_a_checkpoint(quick_gpu, mode, covered):
         result.backward(grad)
     assert is_fused(result) == (covered == "backward")
     assert_near((result, x.grad, *(each.grad for each in block.parameters())), step(block, x, grad), 0.01)
+
+
+@pytest.mark.parametrize("name", ["down", "act"])
+@pytest.mark.parametrize("covered", ["forward", "backward"])
+def test_a_hook_over_one_pass_of_a_checkpoint(quick_gpu, name, covered):
+    block, (x, grad) = trained(quick_gpu, dtype=F32), draw(quick_gpu, F32)
+    hook = functools.partial(getattr(block, name).register_forward_hook, lambda *_: None)
+    with hook() if covered == "forward" else contextlib.nullcontext():
+        result = checkpoint(block, x.requires_grad_(), use_reentrant=False)
+    with hook() if covered == "backward" else contextlib.nullcontext():
+        result.backward(grad)
+    assert_near((result, x.grad, *(each.grad for each in block.parameters())), step(block, x, grad), 0.01)
+
+
+@pytest.mark.parametrize("kind", ["mlp", "layer", "experts"])
+def test_a_tangent_is_refused_with_frozen_weights_too(quick_gpu, kind):
+    block, (x, _) = trained(quick_gpu, dtype=F32).requires_grad_(False), draw(quick_gpu, F32)
+    experts = gb.nn.Experts(2, WIDTH, HIDDEN, recipe="rowwise", device=quick_gpu).requires_grad_(False)
+    routing = x.new_zeros(*x.shape[:-1], 1, dtype=torch.int64), x.new_ones(*x.shape[:-1], 1)
+    call = {"mlp": block, "layer": block.gate, "experts": lambda x: experts(x, *routing)}[kind]
+    with forward_ad.dual_level(), pytest.raises(ValueError, match="x carries a forward-mode tangent"):
+        call(forward_ad.make_dual(x, torch.ones_like(x)))
 
 
 @pytest.mark.parametrize("how", ["selective", "compiled"])
