@@ -77,7 +77,7 @@ def ways(case: Case, device: Device) -> list[Way]:
 
 def handicap(name: str, case: Case) -> float:
     """The speed that is given up for the accuracy of wide activations, and for `hopper`'s kernels."""
-    quantising = quantising_must_gain(case.m) if name.startswith(_QUANTISED) else 1
+    quantising = quantising_must_gain(case.m, case.n, case.k) if name.startswith(_QUANTISED) else 1
     return quantising * (BESIDE_HOPPER if name.removeprefix(_QUANTISED).startswith("triton") else 1)
 
 

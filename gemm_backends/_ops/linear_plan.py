@@ -32,15 +32,15 @@ from gemm_backends._spec.plan import OperandSteps, Plan
 from gemm_backends._spec.problem import Matrix
 from gemm_backends._spec.rows import ALIGNED_ROWS
 
-_SMALL_BATCH = 64
+_SMALL_BATCH, _SMALL_WEIGHT = 64, 2**22  # rows, and elements
 
 
-def quantising_must_gain(rows: int) -> float:
+def quantising_must_gain(m: int, n: int, k: int) -> float:
     """Wide activations are more accurate, and save a launch whose host time the predictions leave out.
 
-    Beyond a small batch, their kernel's time is the harder to predict, and most of a model's layers quantise anyway.
+    With many rows of a large weight, their kernel often takes longer than predicted, and microseconds are at stake.
     """
-    return 1.1 if rows <= _SMALL_BATCH else 1.02
+    return 1.1 if m <= _SMALL_BATCH or n * k <= _SMALL_WEIGHT else 1.02
 
 
 @dataclass(frozen=True)
@@ -208,7 +208,12 @@ def _beats_any_wide(plan: LinearPlan) -> bool:
     """Even at the card's peak rate in 16 bits, so that wide activations need no plan."""
     gemm = plan.gemm
     least = 2 * gemm.timed_rows * gemm.problem.n * gemm.problem.k / gemm.device.rates.bf16_tflops / 1e12
-    return gemm.ranges is not None and plan.seconds * quantising_must_gain(gemm.timed_rows) < least
+    return gemm.ranges is not None and _with_margin(plan) < least
+
+
+def _with_margin(plan: LinearPlan) -> float:
+    size = plan.gemm.timed_rows, plan.gemm.problem.n, plan.gemm.problem.k
+    return plan.seconds * (1 if plan.how is None else quantising_must_gain(*size))
 
 
 def plan_linear(
@@ -267,8 +272,7 @@ def plan_linear(
             refusals.append(error)
     if not plans:
         raise refusals[0]
-    margin = quantising_must_gain(plans[0].gemm.timed_rows)
-    best = min(plans, key=lambda plan: plan.seconds * (1 if plan.how is None else margin))
+    best = min(plans, key=_with_margin)
     return dataclasses.replace(best, rivals=tuple(plan.gemm for plan in plans if plan is not best))
 
 

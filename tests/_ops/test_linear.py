@@ -55,7 +55,7 @@ def test_auto_is_as_accurate_as_the_paired_scaling(target, recipe, m):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_under_auto_a_large_row_leaves_the_others_alone(any_gpu, recipe, monkeypatch):
-    monkeypatch.setattr(linear_plan, "quantising_must_gain", lambda rows: 0)  # as for a large product
+    monkeypatch.setattr(linear_plan, "quantising_must_gain", lambda *size: 0)  # as for a large product
     cache.clear_all()
     x, weight = randn(40, 256, dtype=BF16, device=any_gpu), scaled((32, 256), RECIPES[recipe][1], any_gpu)
     x[3] *= 1e5
