@@ -222,6 +222,11 @@ def test_auto_quantises_many_rows_and_not_few(hopper, scaling):
     assert [found.describe_steps() == ["x: stays wide"] for found in plans] == [True, False]
 
 
+def test_a_nearly_full_wave_of_the_librarys_tiles_takes_a_whole_one():
+    """`linear` took 73 us on its 120 tiles, and 56 on ours."""
+    assert gb.explain(332, 5120, 16640, "rowwise", device="H200", prepared=True).backend == "hopper"
+
+
 def test_bias_and_accumulation_are_fused_and_the_algorithm_is_cached(stand_in):
     a, w = pair(8, 16, 512, "rowwise")
     options = {"bias": randn(16, dtype=BF16), "out": torch.zeros(8, 16), "accumulate": True, "backend": "cublaslt"}
