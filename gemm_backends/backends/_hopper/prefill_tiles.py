@@ -180,6 +180,6 @@ def _microseconds(problem: Problem, tiles: Tiles, rows: Rows, device: Device) ->
 
     at_once = tiles.clusters(problem, device)
     whole, rest = divmod(count, at_once)
-    # The kernels behind it start early on the SMs that it leaves free.
-    launch = cost.launch_us + cost.crowded_us * (at_once * tiles.cluster * tiles.split_k / device.multiprocessors) ** 4
-    return float(launch + whole * wave(at_once) + (wave(rest) if rest else 0))
+    # The kernels behind it start early on the SMs that it leaves free. A grouped one must first wait for its offsets.
+    taken = at_once * tiles.cluster * tiles.split_k / device.multiprocessors if problem.groups is None else 1
+    return float(cost.launch_us + cost.crowded_us * taken**4 + whole * wave(at_once) + (wave(rest) if rest else 0))
