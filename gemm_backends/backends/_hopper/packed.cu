@@ -19,7 +19,7 @@ inline __device__ void consume(const Arguments& a, Shared& shared) {
     Accumulators acc = {};
     const Bias bias(a, tile, thread);
     mainloop.run(a, tile, shared.tile_scales[slot], acc);
-    if (TEAMS > 1 || (MAY_SPLIT && a.split_k > 1)) {
+    if (has_parts(a)) {
       share_accumulators(shared, acc);
       add_up_and_write({a, tile, shared.tile_scales[slot], thread, bias}, shared);
     } else {
@@ -56,5 +56,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, CTAS_PER_SM) packed(const
 #if ARRANGES
     if (producer >= 4) arrange_in_place(shared);
 #endif
+    if (has_parts(a)) pass_barriers(shared);
   }
 }

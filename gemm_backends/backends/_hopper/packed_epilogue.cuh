@@ -130,7 +130,9 @@ inline __device__ void write_tile(const Epilogue& epilogue, Shared& shared, OutR
   }
 }
 
-// The producers end, and so count as having passed each barrier.
+// Whether teams or CTAs share K. A CTA then has one tile at most.
+inline __device__ bool has_parts(const Arguments& a) { return TEAMS > 1 || (MAY_SPLIT && a.split_k > 1); }
+
 inline __device__ void share_accumulators(Shared& shared, const Accumulators& acc) {
   cta_barrier();  // the accumulators take the place of the stages
 #pragma unroll
@@ -167,4 +169,10 @@ inline __device__ void add_up_and_write(const Epilogue& epilogue, Shared& shared
   }
   __syncwarp();
   cluster_barrier();  // a CTA's shared memory goes when it ends
+}
+
+// Those of the last two functions, for a producer. The hardware would count one that has ended, but racecheck does not.
+inline __device__ void pass_barriers(const Shared& shared) {
+  __syncwarp();
+  if (uniform(shared.tiles[0].tokens)) cta_barrier(), cluster_sync(), cluster_barrier();
 }
