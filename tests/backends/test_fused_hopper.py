@@ -8,7 +8,7 @@ import torch
 from support.fused import GATES, assert_fused, expected
 from support.groups import ends
 from support.hopper import some
-from support.operands import bits, poison, randn, scaled
+from support.operands import bits, down_columns, poison, randn, scaled
 from support.oracle import E8M0, RECIPES, assert_product, assert_same, values
 
 import gemm_backends as gb
@@ -156,6 +156,7 @@ def test_a_quantised_output_has_the_quantisers_bytes_and_hides_no_nan(hopper_ker
 def test_ragged_groups_along_k(hopper_kernels, scalings, tiles, dtype):
     offsets = ends([128, 0, 384, 128], hopper_kernels)
     a, b = scaled((133, 768), scalings[0], hopper_kernels), scaled((264, 768), scalings[1], hopper_kernels)
+    a = down_columns(a) if dtype == BF16 else a
     bits(a.data)[:, 640:] = 0x7F
     result = run("prefill", tiles, a, b, Output((4, 133, 264), dtype, offsets=offsets, along_k=True))
     for matrix, (start, end) in zip(result, itertools.pairwise([0, *offsets.tolist()]), strict=True):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.groups import assert_grouped, ends, stacked_pair
 from support.hopper import some
-from support.operands import bits, framed, held_bytes, randn
+from support.operands import bits, down_columns, framed, held_bytes, randn, rebuilt
 from support.oracle import E8M0, assert_same
 
 import gemm_backends as gb
@@ -66,7 +66,14 @@ def test_ragged_groups_in_each_prefill_tile(hopper_kernels, recipe, columns, clu
     sizes = [5, 0, 272, 135, 1]
     for n in (columns - 8, columns + 8):  # in the first, a block that goes abreast has no columns
         a, weights = stacked_pair(sum(sizes) + 21, 5, n, 272, recipe, hopper_kernels)
-        check("prefill", prefill_tiles.Tiles(columns, cluster), a, weights, sizes, dtype)
+        check(
+            "prefill",
+            prefill_tiles.Tiles(columns, cluster),
+            down_columns(a) if cluster > 1 else a,
+            weights,
+            sizes,
+            dtype,
+        )
 
 
 @pytest.mark.parametrize("columns", some([256, 128], 128))
@@ -92,8 +99,10 @@ def test_ragged_rows_are_guarded_by_their_own_weight(hopper_kernels, rows):
     check("rebased", prefill_tiles.Tiles(128, 1), a, prepared, sizes)
 
 
-def test_huge_scales_past_a_group_leave_its_bits_alone(hopper_kernels):
+@pytest.mark.parametrize("lay_out", [rebuilt, down_columns])
+def test_huge_scales_past_a_group_leave_its_bits_alone(hopper_kernels, lay_out):
     a, weights = stacked_pair(40, 2, 72, 272, ("1x128", "rowwise"), hopper_kernels)
+    a = lay_out(a)
     before = check("prefill", prefill_tiles.Tiles(128, 1), a, weights, [5, 4], F32)
     a.scale[9:] = 1e30
     assert torch.equal(check("prefill", prefill_tiles.Tiles(128, 1), a, weights, [5, 4], F32), before)

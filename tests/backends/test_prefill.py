@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.chains import assert_chain_repeats
 from support.hopper import some
-from support.operands import bits, framed, pair, poison, randn, rebuilt, relaid
+from support.operands import bits, down_columns, framed, pair, poison, randn, rebuilt, relaid
 from support.oracle import E4M3, E5M2, E8M0, assert_product, assert_same, quantise
 
 import gemm_backends as gb
@@ -48,6 +48,7 @@ def test_ragged_edges_of_every_tile(hopper_kernels, shape, kind):
     for cluster, across, k, extra, dtype in ((2, 1, 1168, 8, BF16), (2, 2, 656, 8, BF16), (1, 1, 144, 13, F32)):
         m, n = 2 * rows + 3, 2 * columns + extra
         a, w = pair(m, n, k, KINDS[kind], hopper_kernels)
+        a = down_columns(a) if cluster > 1 else a
         bias, (out, is_intact) = randn(n, device=hopper_kernels), framed(m, n, dtype, hopper_kernels)
         assert_product(run_tiles("prefill", Tiles(columns, cluster, rows, 1, across), a, w, out, bias), a, w.T, bias)
         assert is_intact()
@@ -71,6 +72,47 @@ def test_ragged_splits_of_k(hopper_kernels, shape, kind):
         bias, (out, is_intact) = randn(n, device=hopper_kernels), framed(m, n, BF16, hopper_kernels)
         assert_product(run_tiles("prefill", Tiles(columns, 1, rows, split_k), a, w, out, bias), a, w.T, bias)
         assert is_intact()
+
+
+_SPLIT = Tiles(96, 1, 192, 2)
+
+
+@pytest.mark.parametrize(
+    "tiles, weight",
+    some(
+        itertools.product((Tiles(256, 2), _SPLIT, Tiles(128, 1, 64)), ("128x128", (32, 256), "tensorwise")),
+        (_SPLIT, (32, 256)),
+    ),
+    ids=str,
+)
+def test_ragged_columns_of_scales_at_any_place(hopper_kernels, tiles, weight):
+    for extra, offset, gap in ((0, 0, 0), (-1, 0, 0), (1, 3, 0), (34, 1, 3)):
+        a, w = pair(tiles.rows + extra, 136, 640, ("1x128", weight), hopper_kernels)
+        out, is_intact = framed(a.shape[0], 136, BF16, hopper_kernels)
+        assert_product(run_tiles("prefill", tiles, down_columns(a, offset, gap), w, out), a, w.T)
+        assert is_intact()
+
+
+@pytest.mark.parametrize("tiles", some([Tiles(256, 2), Tiles(128, 1, 64)], Tiles(128, 1, 64)), ids=str)
+def test_ragged_waves_of_long_tiles(hopper_kernels, tiles):
+    """Their CTAs wait for each other, and some have fewer tiles than others."""
+    a, w = pair(9, 4 * tiles.columns + 8, 8208, "blockwise", hopper_kernels)
+    out, is_intact = framed(9, w.shape[0], BF16, hopper_kernels)
+    assert_product(run_tiles("prefill", tiles, a, w, out), a, w.T)
+    assert is_intact()
+
+
+@pytest.mark.gpu
+def test_long_products_on_two_streams_keep_their_bits(hopper_kernels):
+    """Both launches count their waves in the same memory."""
+    a, w = pair(4100, 4224, 8192, "blockwise", hopper_kernels)
+    wanted, results = gb.matmul(a, w.T, backend="hopper"), []
+    assert_product(wanted[::67], rebuilt(a, a.data[::67], a.scale[::67]), w.T)
+    for stream in [torch.cuda.Stream(), torch.cuda.Stream()] * 8:
+        with torch.cuda.stream(stream):
+            results.append(gb.matmul(a, w.T, backend="hopper"))
+    torch.cuda.synchronize()
+    assert all(torch.equal(result, wanted) for result in results)
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,15 @@ def pair(m, n, k, recipe, device="cpu", dtypes=(E4M3, E4M3), leading=(), scale_d
     )
 
 
+def down_columns(a, offset=0, gap=0):
+    """1x128 scales as a card's quantiser lays them out, `offset` words into memory that holds NaN around them."""
+    if a.block != (1, 128):
+        return a
+    (m, stages), step = a.scale.shape, a.shape[0] + gap
+    memory = torch.full((offset + stages * step - gap,), torch.nan, device=a.device)
+    return rebuilt(a, scale=memory[offset:].as_strided((m, stages), (1, step)).copy_(a.scale))
+
+
 def rebuilt(tensor, data=None, scale=None):
     return gb.ScaledTensor(
         tensor.data if data is None else data, tensor.scale if scale is None else scale, tensor.block

@@ -117,8 +117,11 @@ inline __device__ void prefetch(const TensorMap& map, int row, int byte) {
 inline __device__ void prefetch(const u8* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 inline __device__ void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
+inline __device__ void cp_async_word(u32 target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
+}
 inline __device__ void cp_async_word(void* target, const void* source) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source) : "memory");
+  cp_async_word(shared_address(target), source);
 }
 
 // 4, 8 or 16 bytes, whose whole line comes to the L2 cache. `source` must be valid even if they are not wanted.

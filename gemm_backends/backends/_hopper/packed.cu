@@ -32,7 +32,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, CTAS_PER_SM) packed(const
   Shared& shared = shared_memory<Shared>();
   const int producer = uniform(threadIdx.x / 32) - kConsumers / 32;
   shared.w_ring.set_up(1 + 32 * kScaleWarps, kTeamThreads), shared.x_ring.set_up(1, kTeamThreads);
-  shared.tile_ring.set_up(32, kThreads - 32), shared.out_ring.set_up(kConsumers, 32);
+  shared.tile_ring.set_up(32, kThreads - 32);
+  if (OUT_STAGES) shared.out_ring.set_up(kConsumers, 32);
   if (ARRANGES && threadIdx.x < X_STAGES) shared.arranged[threadIdx.x].init(128);
   if (threadIdx.x < 32) Barrier::publish();
   if (!X_WIDE && threadIdx.x < 16) shared.magnitudes[threadIdx.x] = e2m1_magnitudes(threadIdx.x);

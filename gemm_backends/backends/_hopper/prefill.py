@@ -25,6 +25,13 @@ def _step(problem: Problem) -> int:
     return STAGE_K if step == WHOLE else step
 
 
+def _has_columns_of_scales(problem: Problem) -> bool:
+    """Whether the activations have a float32 scale for each row and stage, and a stage's lie side by side."""
+    a = problem.a
+    is_dense = a.scale is not None and (a.scale.dtype, a.scale.strides[0]) == (torch.float32, 1)
+    return is_dense and a.block == (1, STAGE_K) and scale_step(problem) == STAGE_K and not problem.gathers
+
+
 def _part_constants(problem: Problem, tiles: Tiles, rows: Rows) -> dict[str, int]:
     step, span = _step(problem), tiles.span(problem, rows)
     scale_bytes = 4 * STAGE_K // step * (tiles.rows + (tiles.columns if span == 1 else 16))
@@ -35,6 +42,7 @@ def _part_constants(problem: Problem, tiles: Tiles, rows: Rows) -> dict[str, int
         "ROWS": rows,
         "ALONG_K": scale_step(problem) != WHOLE,
         "SCALE_STEP": step,
+        "X_IN_COLUMNS": _has_columns_of_scales(problem),
         "W_SPAN": span,
         "W_REFILLABLE": rows == Rows.FLAGGED and problem.b.given_scale is not None,
     }

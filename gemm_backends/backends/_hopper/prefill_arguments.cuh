@@ -52,6 +52,8 @@ struct Part {
   static constexpr bool kStoresScales = kAlongK && (kXE8m0 || (kSpan && kWE8m0));
   // The activations' scales meet the accumulators long before the weight's, which may be what keeps them in range.
   static constexpr bool kMayOverflow = kAlongK && !kSpan && kTakes == kAll;
+  // If a stage's scales of x lie side by side, one warp can load all the scales. It leaves out the rows past the end.
+  static constexpr bool kHasScaleWarp = pick(kIndex, X_IN_COLUMNS) && kSpans <= 32 && !kStoresScales && !kMayOverflow;
   // Of a thread. A producer has what the consumers leave, and needs more for four scales a stage.
   static constexpr int kRegisters = kWarpgroups == 3                        ? (WIDTH > 112 ? 160 : 152)
                                     : kSpan == 1 && kSteps == 1 && !GATHERS ? 240

@@ -1,8 +1,10 @@
 // The prefill kernel's producer warpgroup. Each of its instructions delays the consumer warp that shares its
 // scheduler, and with it a whole warpgroup, so the work is spread evenly: a thread has up to two rows and two columns.
+// Where the scales allow it, there is less work in all if one warp loads the tiles, one the scales, and two sleep.
 #pragma once
 
-#include "prefill_shared.cuh"
+#include "prefill_pace.cuh"
+#include "prefill_scales.cuh"
 
 // What is the same for all of a tile's loads. A narrow tile's stage is over too soon for working it out again.
 // What is not loaded holds anything at all, which reaches only accumulators that are never written.
@@ -51,154 +53,105 @@ inline __device__ void gather_tile(const Arguments& a, int x_row, int own, int s
   }
 }
 
-// One row's scales, of which each serves kStepsEach steps. float32 ones are copied with no wait and no register.
-// kPacked: a stage's four E8M0 scales are one aligned word.
-template <typename P, int kStepsEach, bool kE8m0, bool kPacked>
-struct ScaleLoader {
-  const u8* source;
-  u32 bytes[kPacked ? 1 : P::kSteps];
-  u32 top;
-
-  // A refillable weight's codes are under their row's one scale, unless that is NaN: then under those at `source`.
-  __device__ void repeat(u32 row_scale) {
-    top = row_scale;
-#pragma unroll
-    for (u32& each : bytes) each = kPacked ? 0x01010101 * top : top;
-  }
-
-  __device__ void skip(const Scales& scales, int stages) {
-    if (!kPacked) source += stages * P::kSteps / kStepsEach * scales.k_stride * (kE8m0 ? 1 : 4);
-  }
-
-  // Steps past the end of K read the last one's scale.
-  __device__ const u8* take(const Scales& scales, int stage, int step, int k) {
-    const u8* now = source;
-    const u32 next = stage * P::kSteps + step + 1;
-    if (next % kStepsEach == 0 && (P::kSteps == 1 || next * P::kStepK < k)) source += scales.k_stride * (kE8m0 ? 1 : 4);
-    return now;
-  }
-
-  __device__ void load(const Scales& scales, int stage, int k) {
-    if (kPacked) bytes[0] = reinterpret_cast<const u32*>(source)[stage];
-#pragma unroll
-    for (int step = 0; kE8m0 && !kPacked && step < P::kSteps; ++step) bytes[step] = *take(scales, stage, step, k);
-  }
-
-  template <int kRoom>
-  __device__ void store(const Scales& scales, int stage, int k, float (&target)[P::kSteps][kRoom], int slot) {
-#pragma unroll
-    for (int step = 0; step < P::kSteps; ++step) {
-      if (kE8m0) {
-        target[step][slot] = from_e8m0(kPacked ? bytes[0] >> 8 * step & 0xFF : bytes[step]);
-      } else {
-        cp_async_word(&target[step][slot], take(scales, stage, step, k));
-      }
-    }
-  }
-};
-
+// A tile's stages, for the first warp of a part that has a scale warp.
 template <typename P>
-inline __device__ void load_epilogue_inputs(const Arguments& a, const TileScheduler<P>& tile, int own,
-                                            EpilogueInputs& target) {
-  bool moderate = true;
-  auto scale = [&](const void* base, const Scales& scales, int row) {
-    const float value = scales.value(scales.load(scales.of_row(base, row), 0));
-    moderate &= fabsf(value) >= 0x1p-63f && fabsf(value) <= 0x1p63f;
-    return value;
-  };
-  float x[kRowsEach], w[2], bias[2];
-#pragma unroll
-  for (int i = 0; i < kRowsEach; ++i)
-    x[i] =
-        P::kAlongK ? 1 : scale(a.x_scale[P::kIndex], a.x_scales[P::kIndex], a.x_row(tile.row + own + i * kProducers));
-  const bool has_bias = a.has_bias() && tile.rank == 0;
-#pragma unroll
-  for (int i = 0; i * kProducers < kColumns; ++i) {
-    const int column = min(tile.weight_row(own + i * kProducers), a.n - 1);
-    w[i] = P::kSpan ? 1 : scale(tile.weight_scales(), a.w_scales[P::kIndex], column);
-    bias[i] =
-        has_bias ? load_wide(a.bias, a.bias_type, tile.weight() * a.bias_group_stride + column * a.bias_stride) : 0;
+inline __device__ void produce_tiles(const Arguments& a, const TileScheduler<P>& tile, u32 done, Shared<P>& shared,
+                                     PipelineState<P>& state) {
+  const TileLoader<P> tiles(a, tile);
+  if (kWaitsLate) wait_for_previous_kernel(), let_next_kernel_start();
+  keep_pace(a, done);
+#pragma unroll 1
+  for (int stage = tile.first_stage; stage < tile.end_stage; ++stage, state.advance()) {
+    shared.empty[state.slot].wait(state.parity ^ 1);
+    if (elected()) tiles.load(a, tile, stage, shared, state.slot);
   }
-#pragma unroll
-  for (int i = 0; i * kProducers < kColumns; ++i) {
-    const int slot = column_slot(own) + i * kProducers;
-    target.w[slot] = w[i], target.bias[slot] = bias[i];
-  }
-#pragma unroll
-  for (int i = 0; i < kRowsEach; ++i) target.x[own + i * kProducers] = x[i];
-  moderate = __all_sync(~0u, moderate);
-  if (own % 32 == 0) target.moderate[own / 32] = moderate;
 }
 
+// A tile's stages, for every thread of any other part.
 template <typename P>
-inline __device__ void produce(const Arguments& a, TileScheduler<P> tile, Shared<P>& shared) {
+inline __device__ void produce_evenly(const Arguments& a, const TileScheduler<P>& tile, u32 done, int own,
+                                      Shared<P>& shared, PipelineState<P>& state) {
   constexpr int kEach = (P::kSpans + kProducers - 1) / kProducers;
-  const int own = kept(threadIdx.x - kConsumers), warp = uniform(own / 32);
+  const int warp = uniform(own / 32);
   // Columns that share scales are left to the last warp, as the first has the tiles.
   const int span = P::kSpan == 1 ? own : kProducers - 1 - own;
   const int span_slot = kept(P::kSpan == 1 ? column_slot(own) : span);
   const bool has_stages = P::kAlongK || GATHERS || warp == 0;
   const Scales &x_scales = a.x_scales[P::kIndex], &w_scales = a.w_scales[P::kIndex];
-  PipelineState<P> state;
-  u32 parity = 0;
-  for (bool more = tile.first(shared); more && !tile.is_tail(); more = tile.next(shared), parity ^= 1) {
-    const int end_stage = uniform(has_stages ? tile.end_stage : 0);
-    const TileLoader<P> tiles(a, tile);
-    int x_rows[kRowsEach];
-    ScaleLoader<P, P::kXSteps, P::kXE8m0, P::kXPacked> x[kRowsEach];
+  const int end_stage = uniform(has_stages ? tile.end_stage : 0);
+  const TileLoader<P> tiles(a, tile);
+  int x_rows[kRowsEach];
+  ScaleLoader<P, P::kXSteps, P::kXE8m0, P::kXPacked> x[kRowsEach];
 #pragma unroll
-    for (int i = 0; i < kRowsEach; ++i) {
-      // Not another group's, whose scales could send this tile the slow way.
-      x_rows[i] = a.x_row(min(tile.row + own + i * kProducers, tile.end_row() - 1));
-      x[i].source = x_scales.of_row(a.x_scale[P::kIndex], x_rows[i]);
-      if (GROUPED_K || SPLITS) x[i].skip(x_scales, tile.first_stage);
-    }
-    ScaleLoader<P, P::kWSteps, P::kWE8m0, P::kWPacked> w[2];
+  for (int i = 0; i < kRowsEach; ++i) {
+    // Not another group's, whose scales could send this tile the slow way.
+    x_rows[i] = a.x_row(min(tile.row + own + i * kProducers, tile.end_row() - 1));
+    x[i].source = x_scales.of_row(a.x_scale[P::kIndex], x_rows[i]);
+    if (GROUPED_K || SPLITS) x[i].skip(x_scales, tile.first_stage);
+  }
+  ScaleLoader<P, P::kWSteps, P::kWE8m0, P::kWPacked> w[2];
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      w[i].source = w_scales.of_row(tile.weight_scales(), tile.weight_row((span + i * kProducers) * P::kSpan), a.n);
-      if (GROUPED_K || SPLITS) w[i].skip(w_scales, tile.first_stage);
-      if (P::kRefillable)
-        w[i].repeat(*a.w_scales[0].of_row(a.stack.scales(a.w_scale[0], tile.weight()),
-                                          tile.weight_row(span + i * kProducers), a.n));
-    }
-    if (kWaitsLate) wait_for_previous_kernel(), let_next_kernel_start();
+  for (int i = 0; i < kEach; ++i) {
+    w[i].source = w_scales.of_row(tile.weight_scales(), tile.weight_row((span + i * kProducers) * P::kSpan), a.n);
+    if (GROUPED_K || SPLITS) w[i].skip(w_scales, tile.first_stage);
+    if (P::kRefillable)
+      w[i].repeat(*a.w_scales[0].of_row(a.stack.scales(a.w_scale[0], tile.weight()),
+                                        tile.weight_row(span + i * kProducers), a.n));
+  }
+  if (kWaitsLate) wait_for_previous_kernel(), let_next_kernel_start();
+  if (warp == 0) keep_pace(a, done);
 #pragma unroll 1
-    for (int stage = tile.first_stage; stage < end_stage; ++stage, state.advance()) {
-      auto for_each_row = [&](auto visit) {
+  for (int stage = tile.first_stage; stage < end_stage; ++stage, state.advance()) {
+    auto for_each_row = [&](auto visit) {
 #pragma unroll
-        for (int i = 0; P::kAlongK && i < kRowsEach; ++i) {
-          if ((i + 1) * kProducers <= kRows || own + i * kProducers < kRows) visit(x[i], own + i * kProducers);
-        }
-      };
-      auto for_each_column = [&](auto visit) {
-#pragma unroll
-        for (int i = 0; i < kEach; ++i) {
-          if (span + i * kProducers < P::kSpans) visit(w[i], span_slot + i * kProducers);
-        }
-      };
-      for_each_row([&](auto& row, int) { row.load(x_scales, stage, a.k); });
-      for_each_column([&](auto& column, int) {
-        if (!P::kRefillable || column.top == 255) column.load(w_scales, stage, a.k);
-      });
-      shared.empty[state.slot].wait(state.parity ^ 1);
-      if (warp == 0 && elected()) tiles.load(a, tile, stage, shared, state.slot);
-      if (GATHERS) gather_tile(a, x_rows[0], own, stage, shared_address(shared.tiles[state.slot]));
-      if (P::kAlongK) {
-        auto& target = shared.scales[state.slot];
-        for_each_row([&](auto& row, int at) { row.store(x_scales, stage, a.k, target.x, at); });
-        for_each_column([&](auto& column, int at) { column.store(w_scales, stage, a.k, target.w, at); });
+      for (int i = 0; P::kAlongK && i < kRowsEach; ++i) {
+        if ((i + 1) * kProducers <= kRows || own + i * kProducers < kRows) visit(x[i], own + i * kProducers);
       }
-      if (P::kCopies) shared.full[state.slot].arrive_after_cp_async();
-      if (P::kStoresScales) shared.full[state.slot].arrive();
+    };
+    auto for_each_column = [&](auto visit) {
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) {
+        if (span + i * kProducers < P::kSpans) visit(w[i], span_slot + i * kProducers);
+      }
+    };
+    for_each_row([&](auto& row, int) { row.load(x_scales, stage, a.k); });
+    for_each_column([&](auto& column, int) {
+      if (!P::kRefillable || column.top == 255) column.load(w_scales, stage, a.k);
+    });
+    shared.empty[state.slot].wait(state.parity ^ 1);
+    if (warp == 0 && elected()) tiles.load(a, tile, stage, shared, state.slot);
+    if (GATHERS) gather_tile(a, x_rows[0], own, stage, shared_address(shared.tiles[state.slot]));
+    if (P::kAlongK) {
+      auto& target = shared.scales[state.slot];
+      for_each_row([&](auto& row, int at) { row.store(x_scales, stage, a.k, target.x, at); });
+      for_each_column([&](auto& column, int at) { column.store(w_scales, stage, a.k, target.w, at); });
+    }
+    if (P::kCopies) shared.full[state.slot].arrive_after_cp_async();
+    if (P::kStoresScales) shared.full[state.slot].arrive();
+  }
+}
+
+template <typename P>
+inline __device__ void produce(const Arguments& a, TileScheduler<P> tile, Shared<P>& shared) {
+  const int own = kept(threadIdx.x - kConsumers), warp = uniform(own / 32);
+  PipelineState<P> state;
+  u32 done = 0;  // tiles
+  for (bool more = tile.first(shared); more && !tile.is_tail(); more = tile.next(shared), ++done) {
+    if constexpr (P::kHasScaleWarp) {
+      if (warp == 0) produce_tiles(a, tile, done, shared, state);
+      if (warp == 1) produce_scales(a, tile, own % 32, shared, state);
+      if (kWaitsLate) wait_for_previous_kernel();
+    } else {
+      produce_evenly(a, tile, done, own, shared, state);
     }
     if (needs_epilogue_inputs<P>(a)) {
-      shared.epilogue_empty.wait(parity ^ 1);
+      shared.epilogue_empty.wait(done % 2 ^ 1);
       load_epilogue_inputs(a, tile, own, shared.epilogue);
       shared.epilogue_full.arrive();
     }
     if (a.splits() > 1) cta_barrier(), cluster_sync(), cluster_barrier();  // the consumers', which count every thread
   }
+  if (warp == 0) leave_waves(a);
   // The other CTAs must be done with this one's barriers before it goes on.
   for (int i = 0; CLUSTER > 1 && warp == 0 && i < P::kStages; ++i, state.advance()) {
     shared.empty[state.slot].wait(state.parity ^ 1);

@@ -36,7 +36,7 @@ struct Shared {
   __device__ void set_up() {
     static_assert(sizeof(Shared) <= SHARED_BYTES, "prefill.py must allow for all of this");
     if (threadIdx.x >= P::kStages) return;
-    full[threadIdx.x].init(1 + (P::kCopies + P::kStoresScales) * kProducers);
+    full[threadIdx.x].init(1 + (P::kHasScaleWarp ? 32 : (P::kCopies + P::kStoresScales) * kProducers));
     empty[threadIdx.x].init(kConsumers + (CLUSTER - 1) * kConsumers / 32);
     if (threadIdx.x == 0) epilogue_full.init(kProducers), epilogue_empty.init(kConsumers);
     if (threadIdx.x == 0 && P::kTakes == kUnflagged) flags_read.init(kConsumers), any_flag = 0;
