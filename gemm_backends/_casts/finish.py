@@ -4,9 +4,11 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from gemm_backends._casts import cast_tiles
 from gemm_backends._casts.quantize_torch import Quantisation, quantize_into
@@ -20,6 +22,26 @@ from gemm_backends._spec.problem import GPT_OSS_LIMIT, GPT_OSS_SLOPE, Epilogue, 
 Finisher = Callable[[Tensor, Tensor | None, Tensor | None, Tensor, Tensor | None], None]
 
 
+def _gelu_form(gate: Gate) -> str:
+    return "tanh" if gate == "gelu_tanh" else "none"
+
+
+def activation(g: Tensor, gate: Gate) -> Tensor:
+    """Without gpt_oss's clamp."""
+    if gate == "gpt_oss":
+        return g * torch.sigmoid(GPT_OSS_SLOPE * g)
+    return functional.silu(g) if gate == "silu" else functional.gelu(g, approximate=_gelu_form(gate))
+
+
+def activation_gradient(g: Tensor, grad: Tensor, gate: Gate) -> Tensor:
+    """Of g, from that of its `activation`."""
+    if gate in ("gelu", "gelu_tanh"):
+        return cast(Tensor, torch.ops.aten.gelu_backward(grad, g, approximate=_gelu_form(gate)))
+    g = GPT_OSS_SLOPE * g if gate == "gpt_oss" else g
+    share = torch.sigmoid(g)  # aten.silu_backward has no derivative of its own
+    return grad * share * (1 + g * (1 - share))
+
+
 def gated(values: Tensor, gate: Gate | None) -> Tensor:
     """The gate function of the first half of the columns, times the second half. Differentiable."""
     if gate is None:
@@ -28,10 +50,8 @@ def gated(values: Tensor, gate: Gate | None) -> Tensor:
     if gate == "gpt_oss":
         # Not `clamp`, whose gradient at the limit itself depends on torch's version.
         g, u = g.masked_fill(g > GPT_OSS_LIMIT, GPT_OSS_LIMIT), u.masked_fill(u > GPT_OSS_LIMIT, GPT_OSS_LIMIT)
-        return (u.masked_fill(u < -GPT_OSS_LIMIT, -GPT_OSS_LIMIT) + 1) * g * torch.sigmoid(GPT_OSS_SLOPE * g)
-    if gate == "silu":
-        return torch.nn.functional.silu(g) * u
-    return torch.nn.functional.gelu(g, approximate="tanh" if gate == "gelu_tanh" else "none") * u
+        u = u.masked_fill(u < -GPT_OSS_LIMIT, -GPT_OSS_LIMIT) + 1
+    return activation(g, gate) * u
 
 
 def quantisation_of(form: Format) -> Quantisation:

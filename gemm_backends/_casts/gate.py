@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gemm_backends._casts.finish import activation, activation_gradient
 from gemm_backends._casts.finish_checks import misrounded
 from gemm_backends._casts.miniature import Draws, Layout, length_like
 from gemm_backends._formats.blocks import ceil_div
@@ -14,32 +15,17 @@ from gemm_backends._runtime.probe import describe
 from gemm_backends._runtime.triton_launch import Launch, launcher
 from gemm_backends._spec.problem import Gate
 
-aten = torch.ops.aten
-
 _TILE, _WARPS = 1024, 4  # 16 bytes of a 16-bit tensor for each thread
 _launches: Cache[Launch] = Cache()
 
 
-def _activation(g: Tensor, gate: Gate) -> Tensor:
-    return aten.silu(g) if gate == "silu" else aten.gelu(g, approximate=_form(gate))  # type: ignore[no-any-return]
-
-
-def _form(gate: Gate) -> str:
-    return "tanh" if gate == "gelu_tanh" else "none"
-
-
 def output_in_torch(g: Tensor, u: Tensor, gate: Gate) -> Tensor:
-    return (_activation(g.float(), gate) * u).to(g.dtype)
+    return (activation(g.float(), gate) * u).to(g.dtype)
 
 
 def gradients_in_torch(g: Tensor, u: Tensor, grad: Tensor, gate: Gate) -> tuple[Tensor, Tensor]:
-    wide, scaled = g.float(), grad.float() * u
-    by = (
-        aten.silu_backward(scaled, wide)
-        if gate == "silu"
-        else aten.gelu_backward(scaled, wide, approximate=_form(gate))
-    )
-    return by.to(g.dtype), (_activation(wide, gate) * grad).to(g.dtype)
+    wide = g.float()
+    return activation_gradient(wide, grad.float() * u, gate).to(g.dtype), (activation(wide, gate) * grad).to(g.dtype)
 
 
 def forward(g: Tensor, u: Tensor, gate: Gate, keeps_g: bool) -> Tensor:

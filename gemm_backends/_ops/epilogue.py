@@ -1,13 +1,12 @@
 """The public side of an epilogue: the arguments `gate` and `out_scaling`, a quantised result, a gate's gradient."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gemm_backends._casts.finish import quantisation_of
+from gemm_backends._casts.finish import activation, activation_gradient, quantisation_of
 from gemm_backends._casts.quantiser import empty_result
 from gemm_backends._engine.gemm import Output, Run
 from gemm_backends._formats.blocks import Block, four_bit_format, parse_block, parse_format
@@ -18,7 +17,7 @@ from gemm_backends._formats.tensor import ScaledTensor, wrap
 from gemm_backends._ops.checks import check_output, check_wide
 from gemm_backends._runtime.cache import Bound
 from gemm_backends._runtime.probe import describe
-from gemm_backends._spec.problem import GATES, GPT_OSS_LIMIT, GPT_OSS_SLOPE, Gate
+from gemm_backends._spec.problem import GATES, GPT_OSS_LIMIT, Gate
 
 # The arguments `gate` and `out_scaling` as part of a key. None if neither is given.
 Fusion = tuple[Any, Block | str | None] | None
@@ -101,15 +100,4 @@ def gate_gradient(values: Tensor, grad: Tensor, gate: Gate) -> Tensor:
     if gate == "gpt_oss":
         g_grad, u_grad = g_grad * (g <= GPT_OSS_LIMIT), u_grad * (u.abs() <= GPT_OSS_LIMIT)
         g, u = g.clamp(max=GPT_OSS_LIMIT), u.clamp(-GPT_OSS_LIMIT, GPT_OSS_LIMIT) + 1
-    # Each function is g times a share of it.
-    if gate == "gelu":
-        share, slope = (1 + torch.erf(g / math.sqrt(2))) / 2, torch.exp(-g * g / 2) / math.sqrt(2 * math.pi)
-    elif gate == "gelu_tanh":
-        factor, cubic = 2 * math.sqrt(2 / math.pi), 0.044715 * g * g
-        share = torch.sigmoid(factor * g * (1 + cubic))
-        slope = share * (1 - share) * factor * (1 + 3 * cubic)
-    else:
-        factor = GPT_OSS_SLOPE if gate == "gpt_oss" else 1
-        share = torch.sigmoid(factor * g)
-        slope = share * (1 - share) * factor
-    return torch.cat([g_grad * u * (share + g * slope), u_grad * g * share], -1)
+    return torch.cat([activation_gradient(g, g_grad * u, gate), u_grad * activation(g, gate)], -1)

@@ -185,6 +185,18 @@ def test_gradients(gate, kind, thorough):
         assert (ours.grad - wanted.grad).norm() < 1e-5 * wanted.grad.norm()
 
 
+@pytest.mark.parametrize("gate", GATES)
+def test_second_derivatives(gate):
+    weight, x = scaled((48, 64), "128x128"), randn(5, 64)
+
+    def second(x, layer):
+        (first,) = torch.autograd.grad(layer(x.requires_grad_()).sum(), x, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), x)[0]
+
+    wanted = second(x.double(), lambda x: torch.mul(*factors(x @ values(weight).T, gate)))
+    assert (second(x, lambda x: gb.linear(x, weight, gate=gate)) - wanted).norm() < 1e-4 * wanted.norm()
+
+
 def chain(device):
     up, down = (gb.prepare(scaled(shape, "128x128", device)) for shape in ((512, 128), (2, 128, 256)))
     biases = randn(2, 128, device=device)

@@ -141,21 +141,6 @@ def test_large_mxfp8_rows_are_left_to_their_product(hopper_kernels, monkeypatch)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("recipe", ["tensorwise", "mxfp8"])
-@pytest.mark.parametrize("how", ["autocast", "checkpoint", "offloaded"])
-def test_in_torchs_wrappers(replays, recipe, how):
-    layer, draw = linear(recipe, "cuda", (64, 256, 384), F32 if how == "autocast" else BF16)
-
-    def call(x):
-        if how == "checkpoint":
-            return checkpoint(layer, x, use_reentrant=False)
-        with torch.autograd.graph.save_on_cpu() if how == "offloaded" else torch.autocast("cuda", BF16):
-            return layer(x)
-
-    assert_replays(replays, lambda *given: step(layer, *given, call), draw, 2 + (how == "checkpoint"))
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_in_threads_on_streams_and_in_a_graph(replays, recipe):
     layer, draw = linear(recipe, "cuda", (256, 512, 384))
@@ -229,8 +214,10 @@ def test_a_gated_mlp(replays, recipe, sizes):
 @pytest.mark.gpu
 @pytest.mark.parametrize("recipe", ["tensorwise", "mxfp8"])
 @pytest.mark.parametrize("how", ["autocast", "checkpoint", "offloaded"])
-def test_a_gated_mlp_in_torchs_wrappers(replays, recipe, how):
-    block, draw = mlp(recipe, (64, 256, 384), F32 if how == "autocast" else BF16, bias=True)
+@pytest.mark.parametrize("is_mlp", [False, True], ids=["layer", "mlp"])
+def test_in_torchs_wrappers(replays, recipe, how, is_mlp):
+    size, dtype = (64, 256, 384), F32 if how == "autocast" else BF16
+    block, draw = mlp(recipe, size, dtype, bias=True) if is_mlp else linear(recipe, "cuda", size, dtype)
 
     def call(x):
         if how == "checkpoint":
@@ -238,7 +225,7 @@ def test_a_gated_mlp_in_torchs_wrappers(replays, recipe, how):
         with torch.autograd.graph.save_on_cpu() if how == "offloaded" else torch.autocast("cuda", BF16):
             return block(x)
 
-    assert_replays(replays, lambda *given: step(block, *given, call), draw, 3 + (how == "checkpoint"))
+    assert_replays(replays, lambda *given: step(block, *given, call), draw, 2 + is_mlp + (how == "checkpoint"))
 
 
 @pytest.mark.gpu
