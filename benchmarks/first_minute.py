@@ -143,7 +143,7 @@ empty_cache = Benchmark(
 )
 after_warmup = Benchmark(
     f"host time at {_DRAWS_AFTER_WARMUP} random row counts, in a new process with every cache empty",
-    _titles("blockwise linear", "mxfp4 linear", "blockwise experts"),
+    _titles("blockwise linear", "mxfp8 linear", "mxfp4 linear", "blockwise experts"),
     _in_a_new_process(warmed_up),
     rehearsed=False,
 )

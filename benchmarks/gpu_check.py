@@ -23,7 +23,7 @@ Selection = dict[str, list[str | tuple[str, str]]]
 DEFAULT = "cuda-default"
 TESTS: Selection = {
     "backends/test_hopper": ["test_"],
-    "backends/test_prefill": ["ragged_edges", "ragged_wide_input", "ragged_outputs"],
+    "backends/test_prefill": ["ragged_edges", "ragged_wide", "ragged_outputs", "of_scales", "long_"],
     "backends/test_grouped_hopper": ["test_"],
     "backends/test_fused_hopper": ["prefill_epilogues", "quantisers_bytes", ("decode_tile", "blockwise")],
     "backends/test_few_tokens": ["test_"],

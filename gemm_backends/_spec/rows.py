@@ -10,6 +10,7 @@ from gemm_backends._spec.problem import Matrix, Operand, Problem
 ALIGNED_ROWS = 16  # the libraries take multiples of this as they are, and may need other counts padded
 _FEW_ROWS = 256  # below this it shows that cuBLASLt also takes multiples of 4
 _MOST_ROWS = 2**20  # above this every count has a plan of its own
+_NO_COUNT = 2**62  # which no stride can equal, as a broadcast one would equal 0
 
 
 def range_top(rows: int) -> int:
@@ -69,7 +70,7 @@ def with_rows(problem: Problem, m: int) -> Problem:
 
 def without_rows(problem: Problem) -> object:
     """Equal for problems that `with_rows` turns into each other."""
-    return with_rows(problem, 0), Fraction(problem.a.data.shape[0], problem.m)
+    return with_rows(problem, _NO_COUNT), Fraction(problem.a.data.shape[0], problem.m)
 
 
 def matrix_with_rows(matrix: Matrix, rows: int, block_rows: int = 1) -> Matrix:

@@ -53,6 +53,8 @@ def warmup(
     kernels side by side. Those are the layers on `device`, or by default on any GPU. `top_k` is that of its experts,
     if the model does not say. It synchronises, and changes nothing in the model.
     """
+    if isinstance(device, Module):
+        raise TypeError(f"device is a {type(device).__name__}; wanted a device, and the module as model=")
     if not (model is None or isinstance(model, Module)):
         raise TypeError(f"model has type {type(model).__name__}; wanted a torch.nn.Module")
     most, top_k = _checked_count("max_rows", max_rows, model) or _MAX_ROWS, _checked_count("top_k", top_k, model)

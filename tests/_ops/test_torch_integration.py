@@ -228,12 +228,13 @@ def test_the_first_call_of_a_process_may_be_captured():
     code = """
         import torch, gemm_backends as gb
         assert not torch.cuda.is_initialized()
-        x = torch.ones(16, 256, device="cuda")
+        x, tall = torch.ones(16, 256, device="cuda"), torch.ones(3072, 8192, device="cuda")
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             results = [gb.matmul(gb.quantize(x, s), gb.quantize(x, s).T) for s in ("rowwise", "mxfp8")]
+            results.append(gb.matmul(gb.quantize(tall, "1x128"), gb.quantize(tall, "128x128").T) / 32)
         graph.replay()
-        print({value for result in results for value in result.flatten().tolist()})
+        print({value for result in results for value in result.unique().tolist()})
     """
     assert run_python(code) == "{256.0}"
 

@@ -13,6 +13,7 @@ from support.oracle import E4M3, E5M2, E8M0, assert_product, assert_same, quanti
 import gemm_backends as gb
 from gemm_backends._engine.matrices import weight_storage
 from gemm_backends._runtime import probe
+from gemm_backends._spec.rows import without_rows
 from gemm_backends.backends._hopper.backend import HopperBackend, _tiles
 from gemm_backends.backends._hopper.designs import DESIGNS
 from gemm_backends.backends._hopper.prefill_tiles import COLUMNS, FURTHER_SHAPES, Tiles
@@ -93,7 +94,14 @@ def test_ragged_columns_of_scales_at_any_place(hopper_kernels, tiles, weight):
         assert is_intact()
 
 
-@pytest.mark.parametrize("tiles", some([Tiles(256, 2), Tiles(128, 1, 64)], Tiles(128, 1, 64)), ids=str)
+def test_scales_that_are_broadcast_along_k_share_no_recorded_launch(hopper_kernels):
+    a, w = pair(64, 136, 400, "blockwise", hopper_kernels)
+    broadcast = rebuilt(a, scale=a.scale[:, :1].contiguous().expand(64, 4))
+    problems = (gb.explain_matmul(each, w.T, backend="hopper").adapted for each in (down_columns(a), broadcast))
+    assert len(set(map(without_rows, problems))) == 2
+
+
+@pytest.mark.parametrize("tiles", some([Tiles(256, 2), Tiles(128, 1, 64)], Tiles(256, 2)), ids=str)
 def test_ragged_waves_of_long_tiles(hopper_kernels, tiles):
     """Their CTAs wait for each other, and some have fewer tiles than others."""
     a, w = pair(9, 4 * tiles.columns + 8, 8208, "blockwise", hopper_kernels)

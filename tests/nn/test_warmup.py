@@ -78,6 +78,7 @@ def test_layers_that_are_on_no_gpu_are_left_out(monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "error", "words"),
     [
+        ({"device": torch.nn.ReLU()}, TypeError, "the module as model="),
         ({"model": "llama"}, TypeError, "model has type str"),
         ({"model": torch.nn.ReLU(), "max_rows": 0}, ValueError, "max_rows is 0"),
         ({"model": torch.nn.ReLU(), "max_rows": 1e3}, TypeError, "max_rows is 1000.0"),
@@ -87,7 +88,7 @@ def test_layers_that_are_on_no_gpu_are_left_out(monkeypatch):
 )
 def test_wrong_arguments(arguments, error, words):
     with pytest.raises(error, match=words):
-        gb.warmup("cpu", **arguments)
+        gb.warmup(**{"device": "cpu", **arguments})
 
 
 @pytest.mark.gpu

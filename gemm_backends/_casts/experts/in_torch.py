@@ -13,9 +13,7 @@ from gemm_backends._formats.blocks import padded_to
 from gemm_backends._formats.encodings import E8M0, as_bits, scale_values
 from gemm_backends._formats.stored import Stored
 from gemm_backends._formats.tensor import wrap
-from gemm_backends._spec.problem import GPT_OSS_LIMIT, GPT_OSS_SLOPE, Gate
-
-aten = torch.ops.aten
+from gemm_backends._spec.problem import GPT_OSS_LIMIT, Gate
 
 
 def _cast(how: Quantisation, values: Tensor, result: Stored) -> None:
@@ -87,9 +85,9 @@ def gate_backward(
     output, weights = gated(h.flatten(1).float(), gate), runs.weights[:, None]
     (g, u), scaled = h.float().unbind(1), grad * weights
     if gate == "gpt_oss":
-        low_g, low_u = GPT_OSS_SLOPE * g.clamp(max=GPT_OSS_LIMIT), u.clamp(-GPT_OSS_LIMIT, GPT_OSS_LIMIT) + 1
-        of_g = aten.silu_backward(scaled * low_u, low_g) * ~(g > GPT_OSS_LIMIT)
-        of_u = scaled * aten.silu(low_g) / GPT_OSS_SLOPE * ~(u.abs() > GPT_OSS_LIMIT)
+        clamped = g.clamp(max=GPT_OSS_LIMIT), u.clamp(-GPT_OSS_LIMIT, GPT_OSS_LIMIT) + 1
+        of_g, of_u = gradients_in_torch(*clamped, scaled, gate)
+        of_g, of_u = of_g * ~(g > GPT_OSS_LIMIT), of_u * ~(u.abs() > GPT_OSS_LIMIT)
     else:
         of_g, of_u = gradients_in_torch(g, u, scaled, gate)
     if results.rows is not None:

@@ -10,8 +10,8 @@
 
 constexpr int kPacedStages = 64, kPacedCtas = 160;  // the fewest of a tile, and the most of a launch
 
-// The tile that each CTA has come to, counted from 1, or 0 if it is not running. Launches on other streams share this.
-// A CTA may then wait for a stranger, but only ever for one that is running and has a lower count.
+// The tile that each CTA has come to, counted from 1, or 0 if it is not running. A variant's launches all share this.
+// With several streams a CTA may wait for a stranger, but only ever for one that is running and has a lower count.
 __device__ volatile u32 waves[kPacedCtas];
 
 inline __device__ bool is_paced(const Arguments& a) {
