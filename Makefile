@@ -79,9 +79,10 @@ check-install: $(READY)
 
 # Without torch's caching allocator every tensor has an allocation of its own, so that any overrun is seen.
 # Each shard has a sanitizer of its own: one that follows pytest-xdist's workers takes minutes to start them.
+# On a busy host, importing torch outlasts its default wait for a process.
 sanitize: $(READY)
 	seq $(SHARDS) | PYTORCH_NO_CUDA_MEMORY_CACHING=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 xargs -P 0 -I {} \
-		compute-sanitizer --tool $(TOOL) --target-processes application-only --error-exitcode 1 \
+		compute-sanitizer --tool $(TOOL) --target-processes application-only --launch-timeout 300 --error-exitcode 1 \
 		$(KERNELS:%=--kernel-name kns=%) $(UNCHECKED:%=--kernel-name-exclude kns=%) \
 		$(RUN) -m pytest -q -m gpu -k "$(SANITIZED)" --shard {}/$(SHARDS) $(TEST_OPTIONS)
 
