@@ -33,7 +33,7 @@ ifeq ($(VENV),)
 RUN := $(PYTHON)
 else
 RUN := $(VENV)/bin/python
-READY := $(VENV)/.installed
+READY := $(VENV)/.installed-$(EXTRAS)
 endif
 PYTEST = $(RUN) -m pytest -q -n $(JOBS) --maxprocesses 12 --dist loadgroup $(TEST_OPTIONS)
 
@@ -112,7 +112,7 @@ build/triton-%/triton: | $(READY)
 	$(RUN) -m pip install --quiet --no-deps --target $(@D) "triton==$*.*"
 
 # GPU builds of torch bring their own Triton. With a CPU build, the tests need one to emulate a GPU.
-$(VENV)/.installed: pyproject.toml CMakeLists.txt $(wildcard native/*.*)
+$(VENV)/.installed-$(EXTRAS): pyproject.toml CMakeLists.txt $(wildcard native/*.*)
 	$(PYTHON) -m venv $(VENV)
 	$(RUN) -m pip install --quiet "$(TORCH)" $(if $(TORCH_INDEX),--index-url "$(TORCH_INDEX)")
 	$(RUN) -m pip install --quiet --editable ".[$(EXTRAS)]"
