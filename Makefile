@@ -113,7 +113,7 @@ build/triton-%/triton: | $(READY)
 
 # GPU builds of torch bring their own Triton. With a CPU build, the tests need one to emulate a GPU.
 $(VENV)/.installed-$(EXTRAS): pyproject.toml CMakeLists.txt $(wildcard native/*.*)
-	$(PYTHON) -m venv $(VENV)
+	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
 	$(RUN) -m pip install --quiet "$(TORCH)" $(if $(TORCH_INDEX),--index-url "$(TORCH_INDEX)")
 	$(RUN) -m pip install --quiet --editable ".[$(EXTRAS)]"
 	$(RUN) -c "import triton" 2>/dev/null || $(RUN) -m pip install --quiet triton \
