@@ -4,7 +4,6 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -22,24 +21,33 @@ from gemm_backends._spec.problem import GPT_OSS_LIMIT, GPT_OSS_SLOPE, Epilogue, 
 Finisher = Callable[[Tensor, Tensor | None, Tensor | None, Tensor, Tensor | None], None]
 
 
-def _gelu_form(gate: Gate) -> str:
-    return "tanh" if gate == "gelu_tanh" else "none"
-
-
 def activation(g: Tensor, gate: Gate) -> Tensor:
     """Without gpt_oss's clamp."""
     if gate == "gpt_oss":
         return g * torch.sigmoid(GPT_OSS_SLOPE * g)
-    return functional.silu(g) if gate == "silu" else functional.gelu(g, approximate=_gelu_form(gate))
+    if gate == "silu":
+        return functional.silu(g)
+    return functional.gelu(g, approximate="tanh" if gate == "gelu_tanh" else "none")
 
 
-def activation_gradient(g: Tensor, grad: Tensor, gate: Gate) -> Tensor:
-    """Of g, from that of its `activation`."""
-    if gate in ("gelu", "gelu_tanh"):
-        return cast(Tensor, torch.ops.aten.gelu_backward(grad, g, approximate=_gelu_form(gate)))
-    g = GPT_OSS_SLOPE * g if gate == "gpt_oss" else g
-    share = torch.sigmoid(g)  # aten.silu_backward has no derivative of its own
-    return grad * share * (1 + g * (1 - share))
+def gate_gradients(g: Tensor, u: Tensor, grad: Tensor, gate: Gate) -> tuple[Tensor, Tensor]:
+    """Of g and u, from that of their `gated` product. All are float32. Differentiable, as `silu_backward` is not."""
+    g_grad = u_grad = grad
+    if gate == "gpt_oss":
+        g_grad, u_grad = grad * ~(g > GPT_OSS_LIMIT), grad * ~(u.abs() > GPT_OSS_LIMIT)
+        g, u = g.clamp(max=GPT_OSS_LIMIT), u.clamp(-GPT_OSS_LIMIT, GPT_OSS_LIMIT) + 1
+    # Each function is g times a share of it.
+    if gate == "gelu":
+        share, slope = (1 + torch.erf(g / math.sqrt(2))) / 2, torch.exp(-g * g / 2) / math.sqrt(2 * math.pi)
+    elif gate == "gelu_tanh":
+        factor, cubic = 2 * math.sqrt(2 / math.pi), 0.044715 * g * g
+        share = torch.sigmoid(factor * g * (1 + cubic))
+        slope = share * (1 - share) * factor * (1 + 3 * cubic)
+    else:
+        factor = GPT_OSS_SLOPE if gate == "gpt_oss" else 1
+        share = torch.sigmoid(factor * g)
+        slope = share * (1 - share) * factor
+    return g_grad * u * (share + g * slope), u_grad * (g * share)
 
 
 def gated(values: Tensor, gate: Gate | None) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gemm_backends._casts.finish import activation, activation_gradient
+from gemm_backends._casts.finish import activation, gate_gradients
 from gemm_backends._casts.finish_checks import misrounded
 from gemm_backends._casts.miniature import Draws, Layout, length_like
 from gemm_backends._formats.blocks import ceil_div
@@ -24,8 +24,8 @@ def output_in_torch(g: Tensor, u: Tensor, gate: Gate) -> Tensor:
 
 
 def gradients_in_torch(g: Tensor, u: Tensor, grad: Tensor, gate: Gate) -> tuple[Tensor, Tensor]:
-    wide = g.float()
-    return activation_gradient(wide, grad.float() * u, gate).to(g.dtype), (activation(wide, gate) * grad).to(g.dtype)
+    of_g, of_u = gate_gradients(g.float(), u.float(), grad.float(), gate)
+    return of_g.to(g.dtype), of_u.to(g.dtype)
 
 
 def forward(g: Tensor, u: Tensor, gate: Gate, keeps_g: bool) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemm_backends._casts.finish import activation, activation_gradient, quantisation_of
+from gemm_backends._casts.finish import gate_gradients, quantisation_of
 from gemm_backends._casts.quantiser import empty_result
 from gemm_backends._engine.gemm import Output, Run
 from gemm_backends._formats.blocks import Block, four_bit_format, parse_block, parse_format
@@ -17,7 +17,7 @@ from gemm_backends._formats.tensor import ScaledTensor, wrap
 from gemm_backends._ops.checks import check_output, check_wide
 from gemm_backends._runtime.cache import Bound
 from gemm_backends._runtime.probe import describe
-from gemm_backends._spec.problem import GATES, GPT_OSS_LIMIT, Gate
+from gemm_backends._spec.problem import GATES, Gate
 
 # The arguments `gate` and `out_scaling` as part of a key. None if neither is given.
 Fusion = tuple[Any, Block | str | None] | None
@@ -96,8 +96,4 @@ def fake_quantised(shape: Sequence[int], dtype: torch.dtype, first: Tensor, *_: 
 def gate_gradient(values: Tensor, grad: Tensor, gate: Gate) -> Tensor:
     """Of the float32 `values` that the gate was given, from its result's."""
     g, u = values.unflatten(-1, (2, values.shape[-1] // 2)).unbind(-2)
-    g_grad = u_grad = grad.float()
-    if gate == "gpt_oss":
-        g_grad, u_grad = g_grad * (g <= GPT_OSS_LIMIT), u_grad * (u.abs() <= GPT_OSS_LIMIT)
-        g, u = g.clamp(max=GPT_OSS_LIMIT), u.clamp(-GPT_OSS_LIMIT, GPT_OSS_LIMIT) + 1
-    return torch.cat([activation_gradient(g, g_grad * u, gate), u_grad * activation(g, gate)], -1)
+    return torch.cat(gate_gradients(g, u, grad.float(), gate), -1)

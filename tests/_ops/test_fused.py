@@ -185,6 +185,13 @@ def test_gradients(gate, kind, thorough):
         assert (ours.grad - wanted.grad).norm() < 1e-5 * wanted.grad.norm()
 
 
+@pytest.mark.parametrize("gate, g, wanted", [("gpt_oss", -3e38, [0, 0]), ("gelu", 3e38, [1, 3e38])])
+def test_gradients_at_the_edge_of_float32_are_finite(gate, g, wanted):
+    bias = torch.tensor([g, 1.0], requires_grad=True)
+    gb.linear(torch.zeros(1, 64), scaled((2, 64), "rowwise"), bias, gate=gate).backward(torch.ones(1, 1))
+    assert torch.equal(bias.grad, torch.tensor(wanted, dtype=F32))
+
+
 @pytest.mark.parametrize("gate", GATES)
 def test_second_derivatives(gate):
     weight, x = scaled((48, 64), "128x128"), randn(5, 64)

@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from gemm_backends._casts.experts.data import BLOCK, SQUARES, GateGradients, Runs
-from gemm_backends._casts.finish import gated
-from gemm_backends._casts.gate import gradients_in_torch
+from gemm_backends._casts.finish import gate_gradients, gated
 from gemm_backends._casts.quantize_torch import Quantisation, quantize_into
 from gemm_backends._formats.blocks import padded_to
 from gemm_backends._formats.encodings import E8M0, as_bits, scale_values
 from gemm_backends._formats.stored import Stored
 from gemm_backends._formats.tensor import wrap
-from gemm_backends._spec.problem import GPT_OSS_LIMIT, Gate
+from gemm_backends._spec.problem import Gate
 
 
 def _cast(how: Quantisation, values: Tensor, result: Stored) -> None:
@@ -83,13 +82,8 @@ def gate_backward(
     how: Quantisation, gate: Gate, interleaved: bool, h: Tensor, grad: Tensor, runs: Runs, results: GateGradients
 ) -> None:
     output, weights = gated(h.flatten(1).float(), gate), runs.weights[:, None]
-    (g, u), scaled = h.float().unbind(1), grad * weights
-    if gate == "gpt_oss":
-        clamped = g.clamp(max=GPT_OSS_LIMIT), u.clamp(-GPT_OSS_LIMIT, GPT_OSS_LIMIT) + 1
-        of_g, of_u = gradients_in_torch(*clamped, scaled, gate)
-        of_g, of_u = of_g * ~(g > GPT_OSS_LIMIT), of_u * ~(u.abs() > GPT_OSS_LIMIT)
-    else:
-        of_g, of_u = gradients_in_torch(g, u, scaled, gate)
+    g, u = h.float().unbind(1)
+    of_g, of_u = gate_gradients(g, u, (grad * weights).float(), gate)
     if results.rows is not None:
         _cast(how, torch.cat([of_g, of_u], 1), results.rows)
     if results.dots is not None:
