@@ -31,11 +31,14 @@ inline __device__ void consume(const Arguments& a, Shared& shared) {
 extern "C" __global__ void __launch_bounds__(kThreads, CTAS_PER_SM) packed(const __grid_constant__ Arguments a) {
   Shared& shared = shared_memory<Shared>();
   const int producer = uniform(threadIdx.x / 32) - kConsumers / 32;
-  shared.w_ring.set_up(1 + 32 * kScaleWarps, kTeamThreads), shared.x_ring.set_up(1, kTeamThreads);
-  shared.tile_ring.set_up(32, kThreads - 32);
-  if (OUT_STAGES) shared.out_ring.set_up(kConsumers, 32);
-  if (ARRANGES && threadIdx.x < X_STAGES) shared.arranged[threadIdx.x].init(128);
-  if (threadIdx.x < 32) Barrier::publish();
+  // In a branch, since racecheck takes an `mbarrier.init` that another warp skips by a predicate for a write.
+  if (threadIdx.x < 32) {
+    shared.w_ring.set_up(1 + 32 * kScaleWarps, kTeamThreads), shared.x_ring.set_up(1, kTeamThreads);
+    shared.tile_ring.set_up(32, kThreads - 32);
+    if (OUT_STAGES) shared.out_ring.set_up(kConsumers, 32);
+    if (ARRANGES && threadIdx.x < X_STAGES) shared.arranged[threadIdx.x].init(128);
+    Barrier::publish();
+  }
   if (!X_WIDE && threadIdx.x < 16) shared.magnitudes[threadIdx.x] = e2m1_magnitudes(threadIdx.x);
   if (threadIdx.x == kConsumers) prefetch(a.x), prefetch(a.w);
   __syncthreads();
