@@ -78,6 +78,7 @@ def main() -> None:
         drawn = (
             *cases.further(options.weights // 12),
             *cases.middling(options.weights // 4, options.weights * 3 // 20),
+            *cases.above_two_tiles(options.weights * 3 // 20),
             *cases.drawn(options.weights),
         )
         print("wrote", measure([*cases.headline(), *drawn], options.folder, options.seconds))

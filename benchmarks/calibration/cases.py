@@ -124,6 +124,16 @@ def middling(weights: int, small_weights: int) -> list[Case]:
     return cases
 
 
+def above_two_tiles(weights: int, seed: int = 4) -> list[Case]:
+    """Just over 256 rows, where the decode kernel's longest tile pads less than any of prefill's."""
+    generator, cases = random.Random(seed), []
+    for index in range(weights):
+        n, k = (_size(generator, 2048, 28672, 128) for _ in range(2))
+        call = ("matmul", "tensorwise") if index % 3 == 2 else ("linear", "rowwise")
+        cases.append(Case(*call, _size(generator, 257, 288), n, k))
+    return cases
+
+
 def further(weights: int, seed: int = 1) -> list[Case]:
     """What `drawn` seldom meets: four bits, one wide row, and the two GEMMs of expert layers with few tokens."""
     generator, cases = random.Random(seed), []

@@ -18,7 +18,8 @@ def range_top(rows: int) -> int:
     if rows <= ALIGNED_ROWS or rows > _MOST_ROWS:
         return next_power_of_2(rows) if 0 < rows <= ALIGNED_ROWS else rows
     octave = next_power_of_2(rows)
-    return round_up(rows, max(ALIGNED_ROWS, min(octave // 8, 64 if rows <= 1024 else 128), octave // 64))
+    longest = 32 if rows <= 320 else 64 if rows <= 1024 else 128
+    return round_up(rows, max(ALIGNED_ROWS, min(octave // 8, longest), octave // 64))
 
 
 def planned_rows(rows: int) -> int:

@@ -76,6 +76,12 @@ def test_a_ragged_gate_in_each_decode_tile(hopper_kernels, recipe, shape, gate):
         check(hopper_kernels, "decode", Decode(*shape, splits), recipe, size, gate, dtype, sizes)
 
 
+@pytest.mark.parametrize("splits, columns, dtype", [(1, 140, BF16), (2, 45, F32)], ids=str)
+def test_a_ragged_gate_in_the_long_decode_tile(hopper_kernels, splits, columns, dtype):
+    tiles = Decode(*decode_tiles.LONG_SHAPE, splits)
+    check(hopper_kernels, "decode", tiles, "rowwise", (283, columns, 528), "silu", dtype)
+
+
 _PREFILL = [
     ("prefill", Prefill(256, 2), "blockwise", 256, "silu", "1x128", True),
     ("prefill", Prefill(256, 1), ("1x128", "rowwise"), 144, None, "mxfp8", False),

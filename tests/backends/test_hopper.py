@@ -73,6 +73,14 @@ def test_ragged_edges_of_every_tile_and_split(hopper, shape, kind):
         assert_product(out, x, w.T, bias, precision="high" if form == "fp8" else "exact")
 
 
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
+def test_ragged_edges_of_the_long_tile(hopper_kernels, recipe):
+    """It has more tokens than there are threads to load their scales. K laps the ring of stages."""
+    for splits, m, n, k, dtype in ((1, 288, 141, 1040, F32), (2, 257, 132, 528, BF16), (3, 275, 77, 400, F16)):
+        (a, w), bias = pair(m, n, k, recipe, hopper_kernels), randn(n, device=hopper_kernels)
+        assert_product(run_tiles("decode", Tiles(*decode_tiles.LONG_SHAPE, splits), a, w, bias, dtype), a, w.T, bias)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("tiles", [Tiles(32, 64, 2, 1), Tiles(128, 128, 1, 2)], ids=str)
 @pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
@@ -203,6 +211,12 @@ def test_each_shape_compiles_with_its_wgmmas_overlapped(kernel_cache, need, thor
     stages = int(re.search(r"#define STAGES (\d+)", launch.source.defines)[1])
     assert stages >= 4 and code.count("gsb0, 0x0") < code.count("GMMA."), launch.source.defines
     assert problem is not grouped or "STL" not in code, "registers spill"
+
+
+def test_the_long_tile_compiles_with_its_wgmmas_overlapped_and_no_spills(kernel_cache, need):
+    problem = gb.explain(288, 256, 512, "rowwise", device="sm_90", backend="hopper").problem
+    code = disassembled(decode.launch(problem, Tiles(*decode_tiles.LONG_SHAPE, 1), GIVEN), kernel_cache, need)
+    assert code.count("gsb0, 0x0") < code.count("GMMA.") and "STL" not in code
 
 
 @pytest.mark.parametrize("columns, cluster", [(256, 2), (224, 1), (128, 2)])

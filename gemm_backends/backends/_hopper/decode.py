@@ -23,8 +23,8 @@ def _pieces(tiles: Tiles, step_k: int, wide: bool, threads: int) -> tuple[int, i
         return min(step_k, 64) if wide else step_k, tiles.tokens, 4 if roomy else 2
     if wide:
         return step_k, 64, 2 if (tiles.tokens, tiles.rows) == (128, 64) else 1
-    if (tiles.tokens, tiles.rows, step_k) == (128, 128, STAGE_K):
-        return step_k, 128, 1
+    if tiles.tokens >= 128 and (tiles.rows, step_k) == (128, STAGE_K):
+        return step_k, tiles.tokens, 1
     return step_k, 64, 2
 
 

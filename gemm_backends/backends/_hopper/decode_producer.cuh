@@ -138,13 +138,14 @@ inline __device__ void load_tiles(const Arguments& a, const Work& work, Shared& 
   }
 }
 
-// The scales that do not change along K, and the bias: a row's and a token's to a thread. Nothing waits for the loads
-// before `store`.
+// The scales that do not change along K, and the bias: a row's to a thread, and one or two tokens'. Nothing waits for
+// the loads before `store`.
 struct EpilogueLoader {
+  static constexpr int kEach = (TOKENS + 127) / 128;
   const Arguments& a;
   const int own = threadIdx.x - kConsumers;
   const bool scaled;
-  u32 w = 0, x = 0, bias = 0;
+  u32 w = 0, x[kEach] = {}, bias = 0;
 
   __device__ EpilogueLoader(const Arguments& a, const Work& work)
       : a(a), scaled(!ALONG_K && !(GROUPED && a.stack.is_tail(work.group))) {
@@ -152,19 +153,29 @@ struct EpilogueLoader {
     if (own < kRows && scaled) {
       w = a.w_scales.load(a.w_scales.of_row(a.stack.scales(a.w_scale, work.group), row, a.n), 0);
     }
-    if (own < TOKENS && scaled && X_SCALED) x = a.x_scales.load(a.x_scales.of_row(a.x_scale, work.token + own, a.m), 0);
+#pragma unroll
+    for (int i = 0, token = own; i < kEach; ++i, token += 128) {
+      if (token < TOKENS && scaled && X_SCALED)
+        x[i] = a.x_scales.load(a.x_scales.of_row(a.x_scale, work.token + token, a.m), 0);
+    }
     if (own < kRows && (!GROUPED || (GROUP_BIAS && !a.stack.is_tail(work.group))) && a.bias && row < a.n) {
       bias = load_bits(a.bias, a.bias_type, work.group * a.bias_group_stride + row * a.bias_stride);
     }
   }
 
   __device__ void store(Shared& shared) {
-    pin(w), pin(x), pin(bias);
+    pin(w);
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) pin(x[i]);
+    pin(bias);
     if (own < kRows) {
       shared.epilogue_w_scales[own / 4].at[own % 4] = scaled ? a.w_scales.value(w) : 1;
       shared.bias[own / 4].at[own % 4] = from_bits(a.bias_type, bias);
     }
-    if (own < TOKENS) shared.epilogue_x_scales[own] = scaled && X_SCALED ? a.x_scales.value(x) : 1;
+#pragma unroll
+    for (int i = 0, token = own; i < kEach; ++i, token += 128) {
+      if (token < TOKENS) shared.epilogue_x_scales[token] = scaled && X_SCALED ? a.x_scales.value(x[i]) : 1;
+    }
   }
 };
 

@@ -13,6 +13,8 @@ STAGE_K = 128
 MIN_DIRECT_TOKENS = 32  # with fewer, promoting costs no more than scaling the weight
 # Tokens, rows of the weight, and the CTAs that fit on an SM. Each is one compilation.
 _SHAPES = ((16, 64, 2), (16, 64, 3), (16, 128, 2), (32, 64, 2), (64, 64, 2), (128, 64, 1), (128, 128, 1))
+# Two of these hold counts that prefill's tiles would pad to 384. Scales that change along K cost more than that saves.
+LONG_SHAPE, _LONG_COUNTS = (144, 128, 1), range(257, 289)
 _TOKENS = {16: (16,), 32: (16, 32), 64: (32, 64), 128: (64, 128)}  # worth trying, by M rounded up
 _SPLITS = (1, 2, 3, 4, 6, 8)  # of K. Every card takes clusters of 8
 
@@ -67,6 +69,8 @@ def ranked(problem: Problem, device: Device) -> list[tuple[float, Tiles]]:
     if problem.groups is not None:  # groups differ in size, and one that overflows a tile reads its weight again
         suitable = suitable[-1:]
     shapes = [shape for shape in _SHAPES if shape[0] in {max(fewest, tokens) for tokens in suitable}]
+    if step == WHOLE and not wide and problem.groups is None and problem.m in _LONG_COUNTS:
+        shapes.append(LONG_SHAPE)
     options = (
         Tiles(*shape, splits) for shape in shapes for splits in _SPLITS if splits <= ceil_div(problem.k, STAGE_K)
     )
