@@ -123,7 +123,7 @@ def test_the_same_holds_for_an_expert_layer(launched, monkeypatch, recipe):
     def call(m):
         return layer(x[:, :m], ids[:, :m], weights[:, :m])
 
-    for first, second in ((101, 99), (111, 97), (257, 319), (272, 287)):
+    for first, second in ((101, 99), (111, 97), (289, 319), (272, 287)):
         cache.clear_all()
         wanted = launched(call, second)
         cache.clear_all()

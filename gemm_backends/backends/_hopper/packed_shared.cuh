@@ -55,6 +55,7 @@ struct Ring {
   };
 
   __device__ void set_up(int producers, int consumers) {
+    static_assert(kSlots <= 32, "the first warp alone calls this");
     if (threadIdx.x < kSlots) full[threadIdx.x].init(producers), empty[threadIdx.x].init(consumers);
   }
   __device__ void wait_until_full(const Place& at) { full[at.slot].wait(at.parity); }
